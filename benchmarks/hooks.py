@@ -12,7 +12,7 @@ from typing import Any
 import drawbar
 from benchmarks import loops, tasks
 from benchmarks.measuring import Bench, Row, at_most
-from drawbar.hooks import dispatch
+from drawbar.train import hooks
 
 
 class AtStart:
@@ -51,7 +51,7 @@ def calls_to_dispatch(task: tasks.Task, loop: tasks.Loop) -> float:
     switches = iter([profile.enable, profile.disable])
     loop(task, task.model(), tasks.Stopwatch(task, clock=lambda: next(switches)()))
     counts = pstats.Stats(profile).stats.items()
-    return sum(calls for (file, _, _), (_, calls, *_) in counts if file == dispatch.__file__) / task.steps
+    return sum(calls for (file, _, _), (_, calls, *_) in counts if file == hooks.__file__) / task.steps
 
 
 def rows(bench: Bench) -> Iterator[Row]:

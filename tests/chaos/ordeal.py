@@ -22,7 +22,7 @@ from plans import Fault, Setup, Start
 from planted import BUGS
 from probe import ADDRESS
 from processes import Job
-from run_files import RunFiles, damage, flipped, folder_of, resumable_steps, sound_steps
+from run_files import RunFiles, damage, flipped, folder_of, resumable_steps, valid_steps
 
 _BROKEN_STARTS, _LATE_STARTS = 15, 2
 
@@ -127,7 +127,7 @@ class _Run:
         fault = Fault(kind, plans.STEP, nth=1, after_steps=13, rank=0, delay=None, chance=0.0)
         self._checked_attempt(Start(workers=1), [fault])
         if with_damage:
-            path = f"{folder_of(sound_steps(self.files)[-1])}/optimizer-00000.safetensors"
+            path = f"{folder_of(valid_steps(self.files)[-1])}/optimizer-00000.safetensors"
             self.directory.put(path, flipped(self.files[path], at=len(self.files[path]) - 4, bit=0))
             self.files = self.directory.read()
         self._checked_attempt(Start())
@@ -172,11 +172,11 @@ class _Run:
 
     def _damage(self, dice, start):
         """Spoil the newest checkpoints. If none is left, see the run refuse to go on, and restore a backup."""
-        sound, backup = sound_steps(self.files), self.files
+        valid, backup = valid_steps(self.files), self.files
         if ".no-checkpoint-yet" in self.files:  # until this is gone, a lost manifest is a first save that was cut off
             return
         harms = {}
-        for step in sound[::-1][: dice.choice([1, 1, 1, 2, len(sound)])]:
+        for step in valid[::-1][: dice.choice([1, 1, 1, 2, len(valid)])]:
             kind, path, content = damage(backup, step, dice)
             harms[path] = kind, content
             if path.startswith(plans.FROZEN) and step < plans.BASE_CHANGES_AT:
@@ -186,7 +186,7 @@ class _Run:
             self._outcome.blows.append((Blow(kind, plans.AT_REST, note=path), start))
             self._outcome.history.append((f"{kind}: {path}", ""))
         self.files = damaged = self.directory.read()
-        if sound and not resumable_steps(damaged):
+        if valid and not resumable_steps(damaged):
             promises.check_refusal(self.attempt(replace(start, patient=True)), damaged, self.files)
             self._outcome.refusals += 1
             for path in [

@@ -8,23 +8,23 @@ from typing import NamedTuple
 
 import drawbar
 import plans
-from drawbar import rng
+from drawbar.base import rng
+from drawbar.base.storage import Location
 from drawbar.checkpoint.format import Checkpoint
 from drawbar.data import workers
 from drawbar.rundir.metrics_log import MetricsLog
-from drawbar.storage import Location
 
 
 def generators_are_not_restored():
-    rng.load_state_dict = lambda *_: None
+    rng.TrainingRNG.load_rank_state_dicts = lambda *_: None
 
 
 def metrics_are_not_taken_back():
-    MetricsLog.take_back = lambda *_: None
+    MetricsLog.truncate_after = lambda *_: None
 
 
 def checksums_are_not_checked():
-    Checkpoint.damage = lambda *_, **__: None
+    Checkpoint.verify = lambda *_, **__: None
 
 
 def failed_writes_are_ignored():
@@ -62,7 +62,7 @@ BUGS = {
     for bug in [
         Bug(generators_are_not_restored, r"metrics.jsonl: \d+ differences"),
         Bug(metrics_are_not_taken_back, r"metrics.jsonl: \d+ differences"),
-        Bug(checksums_are_not_checked, r"it went on from step \d+, but the newest sound one", needs_damage=True),
+        Bug(checksums_are_not_checked, r"it went on from step \d+, but the newest valid one", needs_damage=True),
         Bug(failed_writes_are_ignored, r"the exit codes are \[0\], where only \[1\]", plans.FAILED_WRITE),
         Bug(a_dead_worker_is_waited_for, r'the job hangs(?s:.*)planted.py", line \d+ in <lambda>', plans.KILLED_WORKER),
         Bug(a_child_outlives_the_job, "processes were left behind(?s:.*)A child is left"),

@@ -11,7 +11,7 @@ for name in (
     "s3fs",
     "webdataset",
     "drawbar.cli.main",
-    "drawbar.trainer",
+    "drawbar.jobs.trainer",
     "drawbar_callbacks.ema",
     "drawbar_distributed",
     "drawbar_mixers",

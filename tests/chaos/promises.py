@@ -12,8 +12,8 @@ from run_files import (
     manifest_of,
     parts_of,
     resumable_steps,
-    sound_steps,
     state_of,
+    valid_steps,
     without_timings,
 )
 
@@ -44,8 +44,8 @@ def check_ending(attempt, files):
         came_at, last = max(stops[0].step, attempt.ranks.began_at), max(attempt.ranks.steps.values())
         assert last <= came_at + _STEPS_TO_NOTICE, f"SIGTERM came at step {came_at}, but it trained on to {last}"
     if set(codes) == {128 + SIGTERM} and len(stops) == 1 and stops[0].in_training:
-        assert "The same command goes on from here" in output or "Finished" in output, "the stop was not announced"
-        saved = max(sound_steps(files), default=0)
+        assert "The same command resumes from here" in output or "Finished" in output, "the stop was not announced"
+        saved = max(valid_steps(files), default=0)
         assert saved >= stops[0].step, f"SIGTERM came at step {stops[0].step}, but only step {saved} was saved"
 
 
@@ -73,24 +73,24 @@ def _ending_after(blow, attempt):
 
 
 def check_progress(attempt, before, after):
-    """It went on from the newest sound checkpoint, lost none that it had announced, and offers none that is unsound."""
+    """It went on from the newest valid checkpoint, lost none that it had announced, and offers none that is unsound."""
     newest, began_at = max(resumable_steps(before), default=0), attempt.ranks.began_at
-    assert began_at in (None, newest), f"it went on from step {began_at}, but the newest sound one was {newest}"
+    assert began_at in (None, newest), f"it went on from step {began_at}, but the newest valid one was {newest}"
     spoilt = set(committed_steps(before)) - set(resumable_steps(before))
     if began_at is not None and max(spoilt, default=0) > newest:
         assert f"Using step {newest} instead" in attempt.job.output, "there was no warning of the damaged checkpoint"
-    sound = resumable_steps(after) if began_at is None else sound_steps(after)
+    valid = resumable_steps(after) if began_at is None else valid_steps(after)
     owed = max(newest, attempt.ranks.committed)
-    assert max(sound, default=0) >= owed, f"the checkpoint of step {owed} is lost; these are left: {sound}"
+    assert max(valid, default=0) >= owed, f"the checkpoint of step {owed} is lost; these are left: {valid}"
     unsound = set(committed_steps(after)) - set(resumable_steps(after)) - (spoilt if began_at is None else set())
-    assert not unsound, f"checkpoints have a manifest but are not sound: {unsound}"
+    assert not unsound, f"checkpoints have a manifest but are not valid: {unsound}"
 
 
 def check_refusal(attempt, before, after):
     """With every checkpoint damaged, a run must stop and leave all as it is."""
-    assert set(attempt.job.codes) == {2}, f"no checkpoint is sound, yet the exit codes are {attempt.job.codes}"
+    assert set(attempt.job.codes) == {2}, f"no checkpoint is valid, yet the exit codes are {attempt.job.codes}"
     errors = re.findall(r"^error.*", attempt.job.output, re.MULTILINE)
-    assert len(errors) == 1 and "no checkpoint in" in errors[0], "one message must say that no checkpoint is sound"  # noqa: PT018
+    assert len(errors) == 1 and "no checkpoint in" in errors[0], "one message must say that no checkpoint is valid"  # noqa: PT018
     _check_same("the files of a refused run", *(_without(files, _HOLDERS | {".lease"}) for files in (after, before)))
 
 
@@ -98,7 +98,7 @@ def check_result(files, unbroken, most_kept, last_found):
     """`last_found` may hold checkpoints that a signal added, which take their places among the newest."""
     _check_same("metrics.jsonl", _rows(files), _rows(unbroken))
     assert _is_finished(files), "the last checkpoint is not the finished run's"
-    kept, usual = sound_steps(files), sound_steps(unbroken)
+    kept, usual = valid_steps(files), valid_steps(unbroken)
     for step in set(kept) & set(usual):
         _check_same(f"the checkpoint of step {step}", state_of(files, step), state_of(unbroken, step))
     saved = {*last_found, *(step for step in usual if step > max(last_found, default=0))}
@@ -129,7 +129,7 @@ def _best_steps(unbroken):
 
 
 def _is_finished(files):
-    return plans.STEPS in sound_steps(files) and manifest_of(files, plans.STEPS)["finished"]
+    return plans.STEPS in valid_steps(files) and manifest_of(files, plans.STEPS)["finished"]
 
 
 def _checkpoint_files(files):

@@ -52,13 +52,13 @@ def committed_steps(files):
     return sorted(int(match[1]) for match in matches if match)
 
 
-def sound_steps(files):
-    return [step for step in committed_steps(files) if _is_sound(files, step)]
+def valid_steps(files):
+    return [step for step in committed_steps(files) if _is_valid(files, step)]
 
 
 def resumable_steps(files):
-    """Those that are sound, or will be once the model as built has written their frozen parameters anew."""
-    return [step for step in committed_steps(files) if _is_sound(files, step, mending=step < BASE_CHANGES_AT)]
+    """Those that are valid, or will be once the model as built has written their frozen parameters anew."""
+    return [step for step in committed_steps(files) if _is_valid(files, step, mending=step < BASE_CHANGES_AT)]
 
 
 def manifest_of(files, step):
@@ -116,10 +116,10 @@ def flipped(content, at, bit):
 
 def _harms(files, step, path, content):
     """Zeros may fall on zeros, and a flipped bit may turn a float's last digit into one that reads the same."""
-    return not _is_sound(files | {path: content}, step)
+    return not _is_valid(files | {path: content}, step)
 
 
-def _is_sound(files, step, mending=False):
+def _is_valid(files, step, mending=False):
     try:
         manifest = manifest_of(files, step)
         own = manifest.pop("sha256") == _sha256(json.dumps(manifest, sort_keys=True).encode())

@@ -16,7 +16,7 @@ import contextlib, torch, drawbar
 def errors(model, batch):
     return (model(batch["x"]) - batch["y"]).square()
 
-def figures(model, batch):
+def metrics(model, batch):
     e = errors(model, batch)
     metrics = {"summed": e.sum(), "averaged": e.mean(), "rare": (e.sum() * 0, 0)}
     return drawbar.LossResult(total=e.sum(), weight=e.numel(), metrics=metrics)
@@ -58,7 +58,7 @@ def check(*arguments, code=0):
     result = CliRunner().invoke(main, ["check", "job.yaml", *arguments], catch_exceptions=False)
     assert result.exit_code == code, result.output
     assert files_of(".") == before
-    return " ".join((result.stderr if code else result.stdout.partition("The config is sound.")[2]).split())
+    return " ".join((result.stderr if code else result.stdout.partition("The config is valid.")[2]).split())
 
 
 def test_a_config_without_training_is_checked_for_the_modes_that_it_has():
@@ -80,7 +80,7 @@ def test_inference_is_checked_beside_training_unless_a_mode_is_named():
 
 
 def test_a_mean_given_where_a_sum_is_due_is_named(caplog):
-    assert "additive NO" in check("loss=parts:figures")
+    assert "additive NO" in check("loss=parts:metrics")
     (warning,) = caplog.messages
     assert warning.startswith("The metric 'averaged' of the loss does not add up")
 
@@ -97,7 +97,7 @@ def test_a_first_step_without_weight_is_warned_of(caplog):
 
 def test_a_keep_best_metric_that_nothing_logs_fails_and_one_that_a_hook_might_is_warned_of(caplog):
     assert "Did you mean 'eval/dev/loss'" in check("training.keep_best={metric: eval/dev/los}", code=2)
-    check("training.keep_best={metric: eval/dev/rare}", "loss=parts:figures")
+    check("training.keep_best={metric: eval/dev/rare}", "loss=parts:metrics")
     assert "keep_best" not in caplog.text
     check("training.keep_best={metric: eval/dev/bleu}", "callbacks.recorder=parts:Recorder")
     check("training.keep_best={metric: train/los}")

@@ -18,7 +18,7 @@ from torch import nn
 
 import drawbar
 import tiny
-from drawbar.checkpoint import codec
+from drawbar.base import codec
 from drawbar.checkpoint.format import write_manifest
 from drawbar.cli.main import main
 from harness import checkpoint_steps, read_metrics, saved_tensors
@@ -64,12 +64,12 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(harm, name, caplog):
 
 
 @pytest.mark.parametrize(("harm", "name"), [(flip_a_bit, "model-00000.safetensors"), (os.remove, "manifest.json")])
-def test_with_no_sound_checkpoint_the_run_stops_and_touches_nothing(harm, name):
+def test_with_no_valid_checkpoint_the_run_stops_and_touches_nothing(harm, name):
     trainer().fit(stop_after=4)
     for folder in Path("run/checkpoints").iterdir():
         harm(folder / name)
     before = files()
-    with pytest.raises(drawbar.CheckpointError, match=r"no checkpoint in .* is sound"):
+    with pytest.raises(drawbar.CheckpointError, match=r"no checkpoint in .* is valid"):
         trainer().fit()
     assert files() == before
 
@@ -93,7 +93,7 @@ def test_a_newer_format_is_not_taken_for_damage(laid_out_alike):
 
 
 def rewrite_state(change):
-    """Edits the newest checkpoint's `state` section as JSON, and keeps the checkpoint sound."""
+    """Edits the newest checkpoint's `state` section as JSON, and keeps the checkpoint valid."""
     manifest, file = json.loads((NEWEST / "manifest.json").read_text()), NEWEST / "state-00000.safetensors"
     with safetensors.safe_open(file, "pt") as opened:
         change(tree := json.loads(opened.metadata()["tree"]))
@@ -455,12 +455,12 @@ def test_a_mistyped_keep_best_on_a_resume_deletes_nothing():
 
 
 def test_an_error_in_evaluation_loses_no_training():
-    broken, sound = (drawbar.TensorSource(tree) for tree in ({"x": tiny.tensors()["x"]}, tiny.tensors()))
+    broken, valid = (drawbar.TensorSource(tree) for tree in ({"x": tiny.tensors()["x"]}, tiny.tensors()))
     with pytest.raises(KeyError):
         trainer(7, {"checkpoint_every_n": 100}, validation_data=broken).fit()
     seen = tiny.Seen()
-    trainer(7, validation_data=sound, callbacks=[seen]).fit()
-    trainer(7, {"save_dir": "unbroken"}, validation_data=sound).fit()
+    trainer(7, validation_data=valid, callbacks=[seen]).fit()
+    trainer(7, {"save_dir": "unbroken"}, validation_data=valid).fit()
     assert seen.batches == []
     assert read_metrics("run") == read_metrics("unbroken")
 

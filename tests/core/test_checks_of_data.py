@@ -1,4 +1,4 @@
-"""The checks of sources, mixers and writers. Each passes a sound plugin, and names what a faulty one breaks."""
+"""The checks of sources, mixers and writers. Each passes a valid plugin, and names what a faulty one breaks."""
 
 import csv
 import datetime
@@ -22,7 +22,7 @@ from drawbar import testing
 
 
 class Squares:
-    """A sound source with every optional way to read."""
+    """A valid source with every optional way to read."""
 
     draws_random = False
     fingerprint = "squares"
@@ -88,7 +88,7 @@ def holding_a_lock(self):
         {"use": Stream},
     ],
 )
-def test_a_sound_source_passes(source):
+def test_a_valid_source_passes(source):
     testing.check_source(source)
 
 
@@ -161,7 +161,7 @@ def turning_round(self, name):
 
 
 @pytest.mark.slow
-def test_a_sound_mixer_passes():
+def test_a_valid_mixer_passes():
     testing.check_mixer(faulty(Turns, tally=tally), sources=["web", "books"])
 
 
@@ -223,7 +223,7 @@ def losing_the_first(self, rows):
 
 @pytest.mark.parametrize("read", [None, read_csv])
 class TestWriter:
-    def test_a_sound_one_passes(self, read):
+    def test_a_valid_one_passes(self, read):
         testing.check_writer({"use": Csv}, read=read)
 
     @pytest.mark.parametrize(

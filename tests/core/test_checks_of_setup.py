@@ -1,4 +1,4 @@
-"""The checks of presets and commands. Each passes a sound plugin, and names the rule that a faulty one breaks."""
+"""The checks of presets and commands. Each passes a valid plugin, and names the rule that a faulty one breaks."""
 
 import time
 
@@ -29,7 +29,7 @@ def count():
 
 
 @pytest.mark.slow
-def test_a_sound_preset_passes(install):
+def test_a_valid_preset_passes(install):
     install("gentle_plugin", PLUGIN, presets="gentle = gentle_plugin:GENTLE")
     testing.check_preset("gentle", model=torch.nn.Linear(4, 2))
 
@@ -51,7 +51,7 @@ def test_a_faulty_preset(fault, told):
         testing.check_preset(fault, ranks=1)
 
 
-def test_a_sound_command_passes(install):
+def test_a_valid_command_passes(install):
     install("tools_plugin", PLUGIN, commands="tools = tools_plugin:tools")
     testing.check_command("tools")
 

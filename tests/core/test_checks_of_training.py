@@ -1,4 +1,4 @@
-"""The checks of what takes part in a step. Each passes a sound plugin, and names the rule that a faulty one breaks."""
+"""The checks of what takes part in a step. Each passes a valid plugin, and names the rule that a faulty one breaks."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from drawbar import hookimpl, testing
 
 
 class Counting:
-    """A sound callback, with state of all ranks, of one rank and of the clock."""
+    """A valid callback, with state of all ranks, of one rank and of the clock."""
 
     def __init__(self):
         self.steps, self.samples, self.began = 0, 0, time.monotonic()
@@ -56,7 +56,7 @@ def on_batch_end(self, run):
 
 
 @pytest.mark.slow
-def test_a_sound_callback_passes():
+def test_a_valid_callback_passes():
     testing.check_callback({"use": Counting})
 
 
@@ -177,7 +177,7 @@ def divides_by_count(model, batch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", [summed, noisy, {"use": Centred}])
-def test_a_sound_loss_passes(loss):
+def test_a_valid_loss_passes(loss):
     testing.check_loss(loss)
 
 
@@ -228,7 +228,7 @@ def warming_up(self, values):
 
 
 @pytest.mark.slow
-def test_a_sound_model_passes():
+def test_a_valid_model_passes():
     testing.check_model({"use": Network})
 
 
@@ -268,7 +268,7 @@ class Momentum(torch.optim.Optimizer):
 
 
 @pytest.mark.slow
-def test_a_sound_optimizer_passes():
+def test_a_valid_optimizer_passes():
     testing.check_optimizer({"use": Momentum})
 
 
@@ -301,7 +301,7 @@ class Decaying:
 
 
 @pytest.mark.slow
-def test_a_sound_schedule_passes():
+def test_a_valid_schedule_passes():
     testing.check_schedule(lambda step: 0.999**step)
 
 
@@ -356,7 +356,7 @@ def dividing_again(self, run):
 
 
 @pytest.mark.slow
-def test_a_sound_precision_passes():
+def test_a_valid_precision_passes():
     testing.check_precision({"use": Scaled})
 
 
@@ -396,7 +396,7 @@ def averaging_batches(self, batch, result):
 
 
 @pytest.mark.slow
-def test_a_sound_metric_passes():
+def test_a_valid_metric_passes():
     testing.check_metric({"use": MeanLogit})
 
 

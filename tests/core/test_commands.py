@@ -71,7 +71,7 @@ def test_a_terminal_gets_a_progress_bar():
 @pytest.mark.parametrize("arguments", [["--help"], ["plugins"], ["run", "--help"]])
 def test_light_commands_do_not_import_torch(arguments):
     imported = command(*arguments, fresh=True, env={"PYTHONPROFILEIMPORTTIME": 1}).err
-    assert "drawbar.registry" in imported
+    assert "drawbar.base.registry" in imported
     assert not re.search(r"\| +(torch|drawbar_\w+)$", imported, re.MULTILINE)
 
 
@@ -140,7 +140,7 @@ def test_inspect_and_export():
     invoke("run", TOY, "training.keep_best={metric: eval/dev/loss, mode: max}", "training.checkpoint_max_to_keep=2")
     Path("run/checkpoints/step-000000030/optimizer-00000.safetensors").write_bytes(b"")
     out = invoke("inspect", "run").stdout
-    assert re.search(r"step-000000006 +sound, [\d.]+ kB, best\n +step-000000025 +sound", out)
+    assert re.search(r"step-000000006 +valid, [\d.]+ kB, best\n +step-000000025 +valid", out)
     assert re.search(r"step-000000030 +DAMAGED: optimizer-00000.safetensors has 0 bytes", out)
     assert re.search(r"eval/dev/loss +[\d.]+ +step 30", out)
     for options, step in [
@@ -191,9 +191,9 @@ def test_every_public_name_loads():
     assert not hasattr(drawbar, "Nothing")
 
 
-def test_many_figures_are_cut_down_to_the_headline_ones(capsys):
-    figures = {"auroc": 0.5} | {f"auroc/task{number}": 0.5 for number in range(20)}
-    result = tiny.trainer(1, validation_data={"dev": {"evaluate": lambda model: figures}}).fit()
+def test_many_metrics_are_cut_down_to_the_headline_ones(capsys):
+    metrics = {"auroc": 0.5} | {f"auroc/task{number}": 0.5 for number in range(20)}
+    result = tiny.trainer(1, validation_data={"dev": {"evaluate": lambda model: metrics}}).fit()
     out = capsys.readouterr().out
     assert "eval/dev  auroc 0.5  and 20 more in metrics.jsonl" in out
     assert "task" not in out

@@ -43,7 +43,7 @@ def test_three_formats_load_alike():
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -167,10 +167,10 @@ def levels(first, each, count=12):
         pytest.param(levels("x", lambda n: f"${{vars.v{n - 1}}}" * 9), "expand the config", id="text bomb"),
         pytest.param(levels("[x]", lambda n: [f"${{vars.v{n - 1}}}"] * 9), "expand the config", id="list bomb"),
         pytest.param(levels("x", lambda n: f"${{vars.v{n - 1}}}", 2100), "at most 2,000 references", id="references"),
-        ("include: config.yaml", "circle"),
+        ("include: config.yaml", "cycle"),
         ("include: [gone.yaml]", "include: .*gone.yaml does not exist"),
         ("include: 'preset:gone'", "there is no preset named 'gone'"),
-        ("model: a\nmodel: b", "line 2: the key 'model' stands twice"),
+        ("model: a\nmodel: b", "line 2: duplicate key 'model'"),
         ("model:\n\tuse: a", "line 2: .*spaces, not tabs"),
         ("model: {use: ${vars.a}}", "put quotes around"),
         ("loss: l\nmodel:\u00a0m\nvars: {}", "Line 2 has a no-break space"),
@@ -178,6 +178,8 @@ def levels(first, each, count=12):
         ("- a", "must hold keys with values"),
         ("", "model: is required"),
         ("model: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        ("model: m".encode("utf-16-le"), "NUL character; save the file as UTF-8"),
+        ("model: m".encode("utf-32"), "NUL character; save the file as UTF-8"),
         ("model: m # caf\xe9".encode("latin-1"), "line 1: .*Save the file as UTF-8"),
         ("model: ${vars.nmae}\nvars: {name: 1}", "model: .*Did you mean 'vars.name'"),
         ("model: ${loss}\nloss: ${model}", "refers to itself"),
@@ -197,7 +199,7 @@ def test_bad_files_are_refused(text, message):
     [
         ('{"model": "m",\n}', "Line 1 ends in a comma"),
         ("// x\n{}", "Line 1 is a comment"),
-        ('{"a": 1, "a": 2}', "twice"),
+        ('{"a": 1, "a": 2}', "duplicate key"),
     ],
 )
 def test_bad_json_is_explained(text, message):

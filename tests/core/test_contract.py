@@ -20,7 +20,7 @@ SCHEDULES = {
 
 def test_no_component_is_left_out():
     single = {"sources": ["tensors"], "backends": ["single"], "precisions": ["full"], "writers": ["jsonl"]}
-    assert_offers_only("drawbar", optimizers=OPTIMIZERS, schedules=SCHEDULES, **single)
+    assert_offers_only("drawbar", updates=["standard"], optimizers=OPTIMIZERS, schedules=SCHEDULES, **single)
 
 
 @pytest.mark.slow
@@ -39,6 +39,11 @@ def test_optimizer(entry):
 @each(SCHEDULES)
 def test_schedule(entry):
     testing.check_schedule(entry)
+
+
+@pytest.mark.slow
+def test_update():
+    testing.check_update("standard")
 
 
 def test_backend():

@@ -350,5 +350,5 @@ def test_tensors_come_from_files_that_are_never_unpickled():
     for path in ("a.safetensors", "a.npz"):
         assert batches_of({"use": "tensors", "path": path, "shuffle": False}, 1)[0]["x"].tolist() == [0, 1, 2, 3]
     for path in ("objects.npz", "a.pt"):
-        with pytest.raises(drawbar.ConfigError, match=r"train_data\.path: .* is not a sound"):
+        with pytest.raises(drawbar.ConfigError, match=r"train_data\.path: .* is not a valid"):
             batches_of({"use": "tensors", "path": path})

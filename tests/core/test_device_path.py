@@ -1,4 +1,4 @@
-"""What only an accelerator would run: steering with tensors, the transfer, and compiling.
+"""What only an accelerator would run: scalars as tensors, the transfer, and compiling.
 
 The tests without the `gpu` mark force that path on the CPU.
 """
@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 import drawbar
 import tiny
 from drawbar.data.transfer import Transfer
-from drawbar.engine import update
 from drawbar.testing import as_on_an_accelerator
+from drawbar.train import updater
 from harness import assert_same_run, read_metrics, saved_tensors
 
 READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__"}
@@ -77,7 +77,7 @@ def fit(save_dir, steps=12, training=None, **keys):
 
 @pytest.mark.parametrize("loss", [tiny.masked_loss, bare_mean, two_terms])
 @pytest.mark.parametrize("optimizer", ["adamw", {"use": "sgd", "momentum": 0.9}], ids=["adamw", "sgd"])
-def test_steering_with_tensors_equals_steering_with_floats(loss, optimizer):
+def test_scalars_as_tensors_equal_scalars_as_floats(loss, optimizer):
     on_host = fit("host", training={"device": "cpu"}, loss=loss, optimizer=optimizer)
     with as_on_an_accelerator():
         fit("device", training={"device": "cpu"}, loss=loss, optimizer=optimizer)
@@ -89,7 +89,7 @@ def test_steering_with_tensors_equals_steering_with_floats(loss, optimizer):
 
 
 @as_on_an_accelerator()
-def test_a_resume_with_verdicts_pending_is_exact():
+def test_a_resume_with_skip_flags_pending_is_exact():
     fit("unbroken", training={"device": "cpu"})
     settings = {"save_dir": "run", "gradient_accumulation": 2, "max_grad_norm": 0.3, "train_log_every_n": 5}
     tiny.trainer(12, settings | {"device": "cpu"}, model=with_norm(), train_data=poisoned()).fit(stop_after=7)
@@ -106,10 +106,10 @@ def test_nothing_is_read_back_between_logging_steps(loss, optimizer, reads):
     assert counter.by_step[5] > reads
 
 
-def test_a_step_is_skipped_on_a_device_whose_adam_ignores_the_verdict(monkeypatch):
-    assert not update.fused_adam_can_skip(torch.device("mps"))
+def test_a_step_is_skipped_on_a_device_whose_adam_ignores_found_inf(monkeypatch):
+    assert not updater.fused_adam_can_skip(torch.device("mps"))
     expected, kernel = fit("host", training={"device": "cpu"}), torch._fused_adamw_
-    monkeypatch.setattr(update, "fused_adam_can_skip", lambda device: False)
+    monkeypatch.setattr(updater, "fused_adam_can_skip", lambda device: False)
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *args, **keys: kernel(*args, **keys | {"found_inf": None}))
     with as_on_an_accelerator():
         tiny.assert_same_weights(fit("device", training={"device": "cpu"}), expected, atol=1e-14)

@@ -8,7 +8,7 @@ import pytest
 import drawbar
 import manual
 import tiny
-from drawbar.hooks import spec
+from drawbar.train import hookspecs as spec
 from harness import ROOT
 from manual_walk import walk
 

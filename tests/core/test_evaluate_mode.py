@@ -38,10 +38,10 @@ def live(**keys):
     ("checkpoint", "step"), [(None, 12), (8, 8), ("8", 8), ("best", 4), (Path("run/checkpoints/step-000000004"), 4)]
 )
 def test_the_chosen_checkpoint_is_scored_on_every_set_and_logged_at_its_step(trained, checkpoint, step):
-    figures = evaluate(checkpoint=checkpoint)
+    metrics = evaluate(checkpoint=checkpoint)
     for name in ("dev", "test"):
-        assert figures[f"eval/{name}/loss"] == pytest.approx(loss_by_hand(model_at(step), name))
-        assert figures[f"eval/{name}/samples"] == recipe.SIZES[name]
+        assert metrics[f"eval/{name}/loss"] == pytest.approx(loss_by_hand(model_at(step), name))
+        assert metrics[f"eval/{name}/samples"] == recipe.SIZES[name]
     assert read_metrics("run/eval") == [r for r in read_metrics("run") if r["step"] == step and "train/loss" not in r]
 
 
@@ -53,20 +53,20 @@ def test_only_eval_is_written_and_the_best_stays_the_trainers(trained):
 
 def test_named_weights_need_no_component_and_are_logged_apart(trained):
     evaluate(sets="dev")
-    figures = evaluate(weights="half", sets="dev")
-    assert figures["eval/dev@half/loss"] == pytest.approx(loss_by_hand(model_at(12, half=True), "dev"))
+    metrics = evaluate(weights="half", sets="dev")
+    assert metrics["eval/dev@half/loss"] == pytest.approx(loss_by_hand(model_at(12, half=True), "dev"))
     assert [list(row)[1] for row in read_metrics("run/eval")] == ["eval/dev/loss", "eval/dev@half/loss"]
 
 
 def test_a_set_that_names_weights_gets_them_and_the_next_does_not(trained):
-    figures = evaluate("validation_data.dev.weights=half")
-    assert figures["eval/dev/loss"] == pytest.approx(loss_by_hand(model_at(12, half=True), "dev"))
-    assert figures["eval/test/loss"] == pytest.approx(loss_by_hand(model_at(12), "test"))
+    metrics = evaluate("validation_data.dev.weights=half")
+    assert metrics["eval/dev/loss"] == pytest.approx(loss_by_hand(model_at(12, half=True), "dev"))
+    assert metrics["eval/test/loss"] == pytest.approx(loss_by_hand(model_at(12), "test"))
 
 
 def test_a_set_that_is_not_chosen_is_not_opened(trained):
-    figures = evaluate("validation_data.dev={use: tensors, path: missing.npz}", sets=["test"])
-    assert list(figures) == ["eval/test/loss", "eval/test/samples"]
+    metrics = evaluate("validation_data.dev={use: tensors, path: missing.npz}", sets=["test"])
+    assert list(metrics) == ["eval/test/loss", "eval/test/samples"]
 
 
 def test_evaluating_again_replaces_a_row_and_a_partial_evaluation_does_not(trained):
@@ -78,7 +78,7 @@ def test_evaluating_again_replaces_a_row_and_a_partial_evaluation_does_not(train
 
 
 @pytest.mark.parametrize("change", ["validation_data.dev.seed=9", "model.slope=0.5"])
-def test_figures_of_other_data_or_another_model_replace_no_row(trained, change):
+def test_metrics_of_other_data_or_another_model_replace_no_row(trained, change):
     first, second = evaluate(sets="dev"), evaluate(change, sets="dev", watch=True)
     assert first != second
     assert read_metrics("run/eval") == [{"step": 12} | first, {"step": 12} | second]
@@ -88,7 +88,7 @@ def test_an_evaluation_that_timed_out_does_not_replace_a_complete_one(trained, c
     complete = evaluate(sets="dev")
     assert evaluate("training.eval_timeout_in_s=1e-9", sets="dev")["eval/dev/incomplete"]
     assert read_metrics("run/eval") == [{"step": 12} | complete]
-    assert "keeps the complete figures" in caplog.text
+    assert "keeps the complete metrics" in caplog.text
 
 
 def test_two_jobs_that_log_at_once_lose_no_row(monkeypatch):
@@ -123,14 +123,14 @@ def test_loggers_get_the_rows_and_artifacts_and_hooks_get_the_stored_weights(tra
         def on_artifact(self, run, artifact):
             seen.append((run.step, artifact.text))
 
-    figures = live(callbacks=[Logger()], training={"artifact_mirror": "copy"}).evaluate(checkpoint=8)
+    metrics = live(callbacks=[Logger()], training={"artifact_mirror": "copy"}).evaluate(checkpoint=8)
     bias = repr(model_at(8, half=True)[0].bias.tolist())
-    assert seen == [("evaluate", None, 8, figures), (8, bias)]
+    assert seen == [("evaluate", None, 8, metrics), (8, bias)]
     for folder in ("run", "copy"):
         assert Path(folder, "eval/artifacts/bias/step-000000008.txt").read_text() == bias
 
 
-def test_a_loss_with_state_gives_the_figure_of_training():
+def test_a_loss_with_state_gives_the_metric_of_training():
     class Growing:
         factor = 1
 
@@ -152,8 +152,8 @@ def test_progress_lines_and_a_timeout(trained, caplog, capsys):
     caplog.set_level("INFO")
     evaluate("training.eval_log_every_n=2", sets="dev")
     assert [m for m in caplog.messages if "done" in m] == [f"Evaluating 'dev': {n} batches done" for n in (2, 4)]
-    figures = evaluate("training.eval_timeout_in_s=1e-9", sets="dev")
-    assert (figures["eval/dev/incomplete"], figures["eval/dev/samples"]) == (1, 8)
+    metrics = evaluate("training.eval_timeout_in_s=1e-9", sets="dev")
+    assert (metrics["eval/dev/incomplete"], metrics["eval/dev/samples"]) == (1, 8)
     assert capsys.readouterr().out.split()[-2:] == ["incomplete", "yes"]
 
 
@@ -175,8 +175,8 @@ def test_the_newest_is_chosen_again_if_it_is_pruned_while_the_model_is_built(tra
         shutil.move("later", "run/checkpoints/step-000000012")
         shutil.rmtree("run/checkpoints/step-000000008")
 
-    figures = live(callbacks=[tiny.on("on_model_built", trainer_goes_on)]).evaluate()
-    assert figures["eval/dev/loss"] == pytest.approx(loss_by_hand(model_at(12), "dev"))
+    metrics = live(callbacks=[tiny.on("on_model_built", trainer_goes_on)]).evaluate()
+    assert metrics["eval/dev/loss"] == pytest.approx(loss_by_hand(model_at(12), "dev"))
 
 
 def test_without_a_checkpoint_a_live_model_is_scored_and_a_built_one_only_on_request():
@@ -186,15 +186,15 @@ def test_without_a_checkpoint_a_live_model_is_scored_and_a_built_one_only_on_req
     with pytest.raises(drawbar.CheckpointError, match="there is no checkpoint in run"):
         evaluate()
     trainer = drawbar.from_config("job.yaml")
-    figures = trainer.evaluate(checkpoint="none")
+    metrics = trainer.evaluate(checkpoint="none")
     with torch.no_grad():
-        assert figures["eval/dev/loss"] == pytest.approx(loss_by_hand(trainer.model, "dev"))
+        assert metrics["eval/dev/loss"] == pytest.approx(loss_by_hand(trainer.model, "dev"))
 
 
 def test_an_exported_file_is_scored(trained):
     safetensors.torch.save_file(model_at(4).state_dict(), "four.safetensors")
-    figures = evaluate(checkpoint="four.safetensors")
-    assert figures["eval/dev/loss"] == pytest.approx(loss_by_hand(model_at(4), "dev"))
+    metrics = evaluate(checkpoint="four.safetensors")
+    assert metrics["eval/dev/loss"] == pytest.approx(loss_by_hand(model_at(4), "dev"))
 
 
 def test_a_model_with_other_options_is_warned_of_and_one_of_other_shapes_refused(trained, caplog):

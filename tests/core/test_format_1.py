@@ -33,7 +33,7 @@ def test_a_change_is_still_refused(steps):
 
 def test_it_is_inspected(steps):
     output = command("inspect", "run")
-    assert re.findall(r"step-0+(\d) +sound, .* in frozen/, weights: summed(, best)?", output) == [
+    assert re.findall(r"step-0+(\d) +valid, .* in frozen/, weights: summed(, best)?", output) == [
         ("4", ", best"),
         ("5", ""),
     ]

@@ -9,7 +9,7 @@ from torch import nn
 
 import drawbar
 import tiny
-from drawbar.hooks import spec
+from drawbar.train import hookspecs as spec
 from harness import assert_same_run, checkpoint_steps, read_metrics
 
 HOOKS = [name for name in vars(spec) if name.startswith("on_")]
@@ -318,7 +318,7 @@ def test_a_source_that_listens_is_refused_with_workers():
         tiny.trainer(training={"num_workers": 1}, train_data=Curriculum(tiny.tensors())).fit()
 
 
-def test_built_in_figures_cannot_be_recorded_over():
+def test_built_in_metrics_cannot_be_recorded_over():
     with pytest.raises(ValueError, match="train/loss"):
         tiny.trainer(callbacks=[tiny.on("on_step_end", lambda run: run.record("train/loss", 1))]).fit()
 

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 import drawbar
-from drawbar import registry
+from drawbar.base import registry
 from drawbar.cli.main import main
 from harness import ROOT
 
@@ -77,7 +77,7 @@ def test_a_bad_name_is_refused_with_the_rule(name):
     [
         ("null", "loss", "has a meaning of its own in a config"),
         ("run", "command", "Drawbar has a command 'run' itself"),
-        ("loss", "metric", "Drawbar logs a figure 'loss' itself"),
+        ("loss", "metric", "Drawbar logs a metric 'loss' itself"),
         ("adamw", "optimizer", f"drawbar {drawbar.__version__} already offers the optimizer 'adamw'"),
         ("counter", "callback", "drawbar_other 1.2 already offers the callback 'counter'"),
         ("ema", "callback", "drawbar-callbacks.* already offers the callback 'ema'"),

@@ -167,7 +167,7 @@ def test_schedules(schedule, factors):
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "optimizer: .*not the model's"),
         ({"schedule": {"use": "cosine", "warmup_steps": 9}}, "schedule.warmup_steps: is longer"),
         ({"schedule": {"use": "cosine", "warmup_steps": -1}}, "schedule.warmup_steps: must be >= 0"),
-        ({"optimizer": "torch.optim:LBFGS"}, "optimizer: needs to run the loss several times"),
+        ({"optimizer": "torch.optim:LBFGS"}, "optimizer: LBFGS runs the loss several times"),
         ({"schedule": "torch.optim.lr_scheduler:StepLR"}, "schedule: is a torch scheduler"),
         ({"schedule": lambda step: math.nan}, "schedule: gave nan"),
         ({"model": nn.Linear(4, 2).requires_grad_(False)}, "model: has no trainable parameters"),

@@ -7,15 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import drawbar
-from drawbar.data.feed import Feed
 from drawbar.data.plan import Cursor, Planner
+from drawbar.data.source import BoundSource
 from drawbar.data.split import Splitter
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 
 def planner(size, batch_size, seed=0):
-    return Planner({"main": Feed("main", "main", drawbar.Data(range(size)), seed, True)}, None, batch_size)
+    return Planner({"main": BoundSource("main", "main", drawbar.Data(range(size)), seed, True)}, None, batch_size)
 
 
 @seeded
@@ -28,7 +28,7 @@ def test_each_epoch_is_a_permutation(size, seed, epoch):
 @given(st.integers(1, 200), st.integers(1, 70), st.integers(1, 9), st.integers(1, 5), st.integers(0, 1000))
 def test_every_sample_comes_once_an_epoch_for_any_size_and_split(size, batch_size, world_size, accumulation, seed):
     plans = planner(size, batch_size, seed)
-    splitters = [Splitter(plans.feeds, rank, world_size, accumulation) for rank in range(world_size)]
+    splitters = [Splitter(plans.sources, rank, world_size, accumulation) for rank in range(world_size)]
     cursor, by_position = Cursor(0, {}), {}
     while len(by_position) < 2 * size:
         samples, cursor = plans.plan(cursor)

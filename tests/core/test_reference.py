@@ -10,12 +10,12 @@ from click.testing import CliRunner
 
 import drawbar
 import schemas
-from drawbar.build.blueprint import Blueprint
+from drawbar.assembly import specs
 from drawbar.cli.main import main
 from drawbar.config.loading import load_config
 from drawbar.config.parsing import parse
 from drawbar.config.schema import Config
-from drawbar.inference import settings
+from drawbar.optim.groups import OptimizerSpec
 
 PLUGIN = '''
 import dataclasses, enum, pathlib, typing, drawbar
@@ -63,9 +63,13 @@ def validator():
 def drawbar_accepts(config):
     Path("c.json").write_text(json.dumps(config))
     try:
-        blueprint = Blueprint(*load_config("c.json"))
-        _ = blueprint.optimizer, blueprint.metrics, blueprint.validation_data, blueprint.data("train_data")
-        _ = "output" in config and settings.output_recipe(blueprint)
+        run = specs.run_spec(*load_config("c.json"))
+        OptimizerSpec(run.resolver, run.config.optimizer, run.config.schedule)
+        specs.metric_specs(run)
+        for key in ("train_data", "validation_data"):
+            specs.data_specs(run, key)
+        if "output" in config:
+            specs.output_spec(run)
     except drawbar.ConfigError:
         return False
     return True

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import drawbar
 import tiny
-from drawbar import registry
+from drawbar.base import registry
 from drawbar.cli.main import main
 from harness import ROOT
 
@@ -103,8 +103,8 @@ def test_a_plugin_for_another_api_is_refused_without_being_imported(install):
 
 
 def test_a_missing_first_party_name_says_where_to_get_it(monkeypatch):
-    core = [offer for offer in registry.offers() if offer.distribution == "drawbar"]
-    monkeypatch.setattr(registry, "offers", lambda: core)
+    core = [offer for offer in registry.installed() if offer.distribution == "drawbar"]
+    monkeypatch.setattr(registry, "installed", lambda: core)
     with pytest.raises(drawbar.ConfigError, match=r"^loss: .*drawbar-losses.*pip install \. plugins/losses/"):
         tiny.trainer(loss="masked_mse")
 

@@ -62,7 +62,7 @@ def test_training_outlasts_a_store_that_goes_away_for_a_while(save_dir, proxy, u
     assert ".lease" not in files_of(save_dir)
 
 
-def test_a_store_that_stays_away_fails_the_run_and_leaves_the_last_checkpoint_sound(save_dir, proxy, unbroken):
+def test_a_store_that_stays_away_fails_the_run_and_leaves_the_last_checkpoint_valid(save_dir, proxy, unbroken):
     with Command(*RUN, GATE, "training.storage_retry_in_s=0.5", env=proxy.env) as trainer:
         with held_at(6):
             wait_until(lambda: checkpoint_steps(save_dir) == [4])
@@ -134,7 +134,7 @@ def test_a_stalled_trainer_loses_its_lease_and_harms_nothing_when_it_wakes(save_
     assert_same_run(save_dir, unbroken)
 
 
-def test_a_disk_that_is_too_full_for_a_checkpoint_fails_the_run_and_leaves_the_last_one_sound(unbroken):
+def test_a_disk_that_is_too_full_for_a_checkpoint_fails_the_run_and_leaves_the_last_one_valid(unbroken):
     full = "callbacks.full={use: 'scoring_recipe:FullDisk', after_step: 4, most_bytes: 4000}"
     assert_one_clear_error(harness.drawbar(*RUN, full, code=1), "step-000000008 failed: cannot write")
     assert not list(Path("run").rglob("*.partial"))

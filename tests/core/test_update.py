@@ -8,6 +8,7 @@ from torch import nn
 
 import drawbar
 import tiny
+from drawbar.testing import as_on_an_accelerator
 from harness import read_metrics, saved_tensors
 
 
@@ -287,6 +288,7 @@ def test_a_window_without_any_weight_is_warned_of(caplog):
 def test_the_wait_for_a_device_counts_as_the_steps_time(monkeypatch):
     waits = []
     monkeypatch.setattr(torch.cpu, "synchronize", lambda: waits.append(time.sleep(0.25)))
-    result = tiny.trainer(8, {"train_log_every_n": 4, "device": "cpu"}).fit()
+    with as_on_an_accelerator():
+        result = tiny.trainer(8, {"train_log_every_n": 4, "device": "cpu"}).fit()
     assert len(waits) == 2
     assert result.metrics["train/steps_per_second"] <= 4 / 0.25

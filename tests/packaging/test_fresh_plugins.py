@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from drawbar import registry
+from drawbar.base import registry
 from drawbar.cli.main import main
 from environments import MARKS, TOX_DIR, Environment
 from harness import ROOT, checkpoint_steps, read_metrics

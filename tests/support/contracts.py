@@ -19,9 +19,9 @@ def assert_offers_only(distribution, **names_by_kind):
     assert offered == {(f"drawbar.{kind}", name) for kind, names in names_by_kind.items() for name in names}
 
 
-def faulty(sound, **members):
+def faulty(valid, **members):
     """The config entry of a subclass with other `members`."""
-    return {"use": type(sound.__name__, (sound,), members)}
+    return {"use": type(valid.__name__, (valid,), members)}
 
 
 def breaks(told):

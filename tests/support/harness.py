@@ -20,7 +20,7 @@ LIMIT_IN_S = 120
 
 # Importing torch takes seconds, so processes are forked from a server that has done that once.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch", "torch._dynamo", "drawbar.cli.main", "drawbar.trainer"])
+_forks.set_forkserver_preload(["torch", "torch._dynamo", "drawbar.cli.main", "drawbar.jobs.trainer"])
 
 
 def _main(arguments, cwd, env, out, err):

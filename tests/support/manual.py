@@ -21,7 +21,7 @@ import click
 from markdown_it import MarkdownIt
 
 import drawbar
-from drawbar import registry
+from drawbar.base import registry
 from drawbar.cli.main import main
 from harness import ROOT
 

@@ -18,6 +18,7 @@ import types
 from pathlib import Path
 from unittest import mock
 
+import attrs
 import torch
 import yaml
 
@@ -25,11 +26,10 @@ import drawbar
 import harness
 import manual
 import manual_recipe
-from drawbar import registry
-from drawbar.build.blueprint import Blueprint
+from drawbar.assembly import specs
+from drawbar.base import registry
 from drawbar.config.loading import load_config
 from drawbar.config.merging import Includes
-from drawbar.inference import settings
 from ranks import on_ranks
 
 MY_RUN = {
@@ -141,7 +141,7 @@ def _config(text, file, overrides, trains=True):
     is_whole = "model" in given and "train_data" in given
     if lacking := {key: value for key, value in MY_RUN.items() if key not in given and not is_whole}:
         file.write_text(text + yaml.safe_dump(lacking), "utf-8")
-    _check_options(Blueprint(*load_config(file)))
+    _check_options(specs.run_spec(*load_config(file)))
     if not trains:
         return
     short = ["training.num_epochs=null", "training.num_train_steps=2", f"training.save_dir=tried/{file.stem}"]
@@ -154,14 +154,17 @@ def _config(text, file, overrides, trains=True):
                 os.remove(trainer.config.output)  # the page's own commands write it from other weights
 
 
-def _check_options(blueprint):
-    for part in ("train_data", "validation_data", "mixer", "optimizer", "metrics"):
-        getattr(blueprint, part)
-    blueprint.data("inference_data")
-    if blueprint.config.predict is not None:
-        settings.predict_recipe(blueprint)
-    if blueprint.config.output is not None:
-        settings.output_recipe(blueprint)
+def _check_options(run):
+    specs.train_spec(run._replace(config=attrs.evolve(run.config, training=_with_a_budget(run.config.training))))
+    specs.data_specs(run, "inference_data")
+    if run.config.predict is not None:
+        specs.predict_spec(run)
+    if run.config.output is not None:
+        specs.output_spec(run)
+
+
+def _with_a_budget(training):
+    return attrs.evolve(training, num_train_steps=2, num_epochs=None)
 
 
 def _refuse_other_hosts(text):

@@ -10,12 +10,12 @@ import attrs
 import click
 
 import drawbar
-from drawbar import registry
+from drawbar.base import registry
 from drawbar.cli.describing import describe
 from drawbar.cli.main import main
 from drawbar.config.schema import Config
-from drawbar.hooks import spec
-from drawbar.hooks.run import StepOutcome, Timings
+from drawbar.train import hookspecs as spec
+from drawbar.train.progress import StepOutcome, Timings
 from harness import ROOT
 
 PINS = ROOT / "tests/system/public_names.txt"
@@ -31,7 +31,7 @@ def pinned():
 
 
 def current():
-    offers = [o for o in registry.offers() if o.distribution in ["drawbar", *(f"drawbar-{p}" for p in PLUGINS)]]
+    offers = [o for o in registry.installed() if o.distribution in ["drawbar", *(f"drawbar-{p}" for p in PLUGINS)]]
     facts = {f"group drawbar.{kind}" for kind in registry.KINDS} | set(_command("command drawbar", main))
     for module in map(importlib.import_module, ["drawbar", "drawbar.testing", *(f"drawbar_{p}" for p in PLUGINS)]):
         for name in module.__all__:

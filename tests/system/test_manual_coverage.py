@@ -12,14 +12,16 @@ import yaml
 
 import drawbar
 import manual
-from drawbar import registry
+from drawbar.base import registry
 from drawbar.cli.describing import describe
 from drawbar.cli.main import main
 from drawbar.config.schema import Config
 from harness import ROOT
 
 PLUGINS = sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
-OFFERS = [offer for offer in registry.offers() if offer.distribution in ["drawbar", *(f"drawbar-{p}" for p in PLUGINS)]]
+OFFERS = [
+    offer for offer in registry.installed() if offer.distribution in ["drawbar", *(f"drawbar-{p}" for p in PLUGINS)]
+]
 
 
 def words(page):

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import wandb_runs
-from drawbar.registry import FIRST_PARTY
+from drawbar.base.registry import FIRST_PARTY
 from harness import ROOT, read_metrics
 from ranks import on_ranks
 

@@ -7,9 +7,9 @@ import pytest
 
 import drawbar
 import schemas
-from drawbar import registry
+from drawbar.base import registry
 from drawbar.cli.describing import describe
-from drawbar.components import option_parameters
+from drawbar.components.spec import option_parameters
 from drawbar.config.parsing import read_file
 from drawbar.config.strict import named_parameters, structure_options
 from harness import ROOT
@@ -24,7 +24,7 @@ def validator():
 
 def test_every_example_and_preset_is_valid(validator):
     jsonschema.Draft7Validator.check_schema(validator.schema)
-    presets = [offer.load() for offer in registry.offers() if offer.kind == "presets"]
+    presets = [offer.load() for offer in registry.installed() if offer.kind == "presets"]
     examples = [read_file(path) for path in ROOT.glob("examples/**/*.yaml")]
     assert presets
     assert examples
@@ -44,7 +44,7 @@ def test_mistakes_in_the_options_of_plugins_are_found(validator):
 
 def test_the_schema_takes_the_values_that_each_option_takes(validator):
     differences = []
-    for offer in [offer for offer in registry.offers() if offer.kind not in ("presets", "commands")]:
+    for offer in [offer for offer in registry.installed() if offer.kind not in ("presets", "commands")]:
         parameters = option_parameters(offer.load(), offer.kind, int(offer.kind == "optimizers"))[0]
         schema = validator.evolve(schema={"$ref": f"#/definitions/{offer.kind}.{offer.name}"})
         for options in [{name: value} for name in named_parameters(parameters) for value in VALUES]:
@@ -60,7 +60,7 @@ def test_the_schema_takes_the_values_that_each_option_takes(validator):
 
 def test_every_first_party_option_is_explained():
     unexplained = []
-    for offer in [offer for offer in registry.offers() if offer.kind != "optimizers"]:  # those have torch's options
+    for offer in [offer for offer in registry.installed() if offer.kind != "optimizers"]:  # those have torch's options
         facts = describe(offer)
         assert facts["doc"], offer
         unexplained += [

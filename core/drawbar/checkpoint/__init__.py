@@ -1,1 +1,1 @@
-"""Checkpoints: their format, writing them in the background, finding a sound one, and loading it."""
+"""Checkpoints: their format, writing them in the background, finding a valid one, and loading it."""

@@ -1,4 +1,4 @@
-"""One committed checkpoint: its manifest, its soundness, and reading its sections. docs/resume.md has the format."""
+"""One committed checkpoint: its manifest, its integrity, and reading its sections. docs/resume.md has the format."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drawbar.checkpoint.codec import Reference, decode
+from drawbar.base.codec import Reference, decode
+from drawbar.base.errors import CheckpointError
+from drawbar.base.protocols import TensorShard
+from drawbar.base.storage import Location
 from drawbar.checkpoint.tensor_file import TensorFile
-from drawbar.errors import CheckpointError
-from drawbar.protocols import TensorShard
-from drawbar.storage import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -29,11 +29,11 @@ _CHUNK = 32 * 2**20
 ShardOf = Callable[[Tensor], TensorShard | None]
 Entries = dict[str, dict[str, Any]]
 """What a manifest says of each file, by its name."""
-Verdicts = dict[str, str | None]
-"""The damage of each shared file that was checked, so that it is read once and not once for each checkpoint."""
+Verified = dict[str, str | None]
+"""What is wrong with each shared file that was verified, if anything. Each is read once for all checkpoints."""
 
 
-class Damaged(CheckpointError):
+class DamagedCheckpoint(CheckpointError):
     """The checkpoint's files are not what was written."""
 
 
@@ -63,7 +63,7 @@ class Checkpoint:
 
     @cached_property
     def frozen_folder(self) -> Location:
-        """It lies beside the checkpoint's folder, or, if that is a link, beside what it leads to."""
+        """It is beside the checkpoint's folder, or, if that is a link, beside what it leads to."""
         beside = self.folder.sibling(FROZEN)
         if self.folder.is_local and not beside.exists():
             return Location(os.path.realpath(self.folder.path)).sibling(FROZEN)
@@ -79,32 +79,37 @@ class Checkpoint:
         sections = {entry["section"] for entry in self.files.values()}
         return sorted(name.removeprefix(WEIGHTS_PREFIX) for name in sections if name.startswith(WEIGHTS_PREFIX))
 
-    def damage(
-        self, sections: Collection[str] | None = None, part: int = 0, parts: int = 1, verdicts: Verdicts | None = None
+    def verify(
+        self, sections: Collection[str] | None = None, part: int = 0, parts: int = 1, verified: Verified | None = None
     ) -> str | None:
         """What is wrong with the files, if anything. Ranks share the work by each taking one `part`."""
         names = [name for name, entry in self.files.items() if sections is None or entry["section"] in sections]
         for name in names[part::parts]:
-            if damage := damage_of_file(self.folder / name, self.files[name]):
-                return f"{name} {damage}"
-        verdicts = {} if verdicts is None else verdicts
+            if problem := verify_file(self.folder / name, self.files[name]):
+                return f"{name} {problem}"
+        verified = {} if verified is None else verified
         for name in list(self.frozen)[part::parts] if sections is None or "model" in sections else ():
-            if name not in verdicts:
-                verdicts[name] = damage_of_frozen(self.frozen_folder / name, self.frozen[name])
-            if verdicts[name]:
-                return verdicts[name]
+            if name not in verified:
+                verified[name] = verify_frozen(self.frozen_folder / name, self.frozen[name])
+            if verified[name]:
+                return verified[name]
         return None
 
     def section(self, name: str, shard_of: ShardOf = unsharded, saved_by: int = 0) -> Section:
         files = {entry["rank"]: self.folder / file for file, entry in self.files.items() if entry["section"] == name}
         return Section(files, shard_of, saved_by)
 
+    def read(self, name: str, saved_by: int = 0) -> Any:
+        """A whole section, with its tensors on the CPU."""
+        section = self.section(name, saved_by=saved_by)
+        return section.read(section.tree)
+
     def frozen_section(self, file: str, shard_of: ShardOf = unsharded) -> Section:
         return Section({0: self.frozen_folder / file}, shard_of, read_ahead=_CHUNK // len(self.frozen))
 
 
 class Section:
-    """A tree of state whose tensors lie in the files of one or more ranks, whole or in parts."""
+    """A tree of state whose tensors are in the files of one or more ranks, whole or in parts."""
 
     def __init__(
         self, files: Mapping[int, Location], shard_of: ShardOf = unsharded, saved_by: int = 0, read_ahead: int = _CHUNK
@@ -140,12 +145,12 @@ class Section:
             if name in file.shapes:
                 missing -= _copy_overlap(file, name, offsets.get(name, [0] * len(shape)), target, offset)
         if missing:
-            raise Damaged(f"{self._locations[self._home]} and the files beside it do not hold all of {name}")
+            raise DamagedCheckpoint(f"{self._locations[self._home]} and the files beside it do not hold all of {name}")
 
     def _likely_holders(self, reference: Reference, row: int) -> list[int]:
         if "rank" in reference:
             return [reference["rank"]]
-        # Parts mostly lie in rank order, so that a rank need not open every file.
+        # Parts mostly are in rank order, so that a rank need not open every file.
         rows = reference["shape"][0] if reference["shape"] else 1
         guess = row // max(math.ceil(rows / len(self._locations)), 1)
         return sorted(self._locations, key=lambda rank: abs(rank - guess))
@@ -161,12 +166,12 @@ class Section:
         return self._files[rank]
 
 
-def damage_of_frozen(file: Location, entry: Mapping[str, Any]) -> str | None:
-    damage = damage_of_file(file, entry)
-    return damage and f"{file}, which holds its frozen parameters, {damage}"
+def verify_frozen(file: Location, entry: Mapping[str, Any]) -> str | None:
+    problem = verify_file(file, entry)
+    return problem and f"{file}, which holds its frozen parameters, {problem}"
 
 
-def damage_of_file(file: Location, entry: Mapping[str, Any], read: bool = True) -> str | None:
+def verify_file(file: Location, entry: Mapping[str, Any], read: bool = True) -> str | None:
     try:
         if (size := file.size()) != entry["bytes"]:
             return f"has {size:,} bytes instead of {entry['bytes']:,}"
@@ -203,18 +208,18 @@ def _plain_tree(file: TensorFile) -> dict[str, Reference]:
 
 def _read_manifest(folder: Location) -> dict[str, Any]:
     if (content := (folder / MANIFEST).read_if_present()) is None:
-        raise Damaged(f"{MANIFEST} is missing")
+        raise DamagedCheckpoint(f"{MANIFEST} is missing")
     try:
         manifest: dict[str, Any] = json.loads(content)
         claimed = manifest.pop("sha256", None)
-        # A later format may check itself in another way. But this one with a harmed number is only damaged.
+        # A later format may check itself in another way. But this one with a changed number is only damaged.
         later = manifest["format"] > FORMAT_VERSION and claimed != _checksum_of(manifest | {"format": FORMAT_VERSION})
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise Damaged(f"{MANIFEST} cannot be read") from None
+        raise DamagedCheckpoint(f"{MANIFEST} cannot be read") from None
     if later:
         raise CheckpointError(f"{folder} has format {manifest['format']}, which needs a newer Drawbar. Upgrade it.")
     if claimed != _checksum_of(manifest):
-        raise Damaged(f"{MANIFEST} does not match its checksum")
+        raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
     return manifest
 
 

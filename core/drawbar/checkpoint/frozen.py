@@ -14,16 +14,16 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from drawbar.checkpoint.codec import Encoder
-from drawbar.checkpoint.format import Checkpoint, Entries, Verdicts, checksum, damage_of_file, damage_of_frozen
-from drawbar.checkpoint.store import Store
+from drawbar.base.codec import Encoder
+from drawbar.base.errors import DrawbarError, StorageError
+from drawbar.base.tensor_bytes import bytes_of, flat_bytes
+from drawbar.checkpoint.format import Checkpoint, Entries, Verified, checksum, verify_file, verify_frozen
+from drawbar.checkpoint.store import CheckpointStore
 from drawbar.checkpoint.tensor_file import chunks_of
-from drawbar.engine.ranks import Ranks
-from drawbar.errors import DrawbarError, StorageError
-from drawbar.tensor_bytes import bytes_of, flat_bytes
+from drawbar.comm.mesh import Mesh
 
 # Below either, a checkpoint that stands alone is worth more than the space.
-_LEAST_BYTES, _LEAST_SHARE = 2**20, 0.1
+_MIN_BYTES, _MIN_SHARE = 2**20, 0.1
 _FILE_BYTES = 256 * 2**20  # what a rank holds at a time, if the model is sharded or on a device
 _TRANSFER_BYTES = 32 * 2**20
 _log = logging.getLogger("drawbar")
@@ -34,14 +34,17 @@ State = Mapping[str, Any]
 class FrozenFiles:
     """Knows which shared files hold what the model holds now. All ranks call alike."""
 
-    def __init__(self, store: Store, ranks: Ranks) -> None:
-        self._store, self._ranks = store, ranks
+    def __init__(self, store: CheckpointStore, mesh: Mesh) -> None:
+        self._store, self._mesh = store, mesh
         self._files: Entries = {}
         self._fingerprints: dict[str, object] = {}
 
     def begin(self, state: State, restored_from: Checkpoint | None = None) -> None:
         # A hook may yet freeze what the checkpoint shares.
-        self._fingerprints, self._files = self._look(state, names_in(restored_from.frozen if restored_from else {})), {}
+        self._fingerprints, self._files = (
+            self._fingerprint_frozen(state, names_in(restored_from.frozen if restored_from else {})),
+            {},
+        )
         if restored_from is None:
             return
         for file, entry in restored_from.frozen.items():
@@ -54,56 +57,56 @@ class FrozenFiles:
 
         A parameter that changed since the last call is left to the checkpoint, since it may well go on changing.
         """
-        before, self._fingerprints = self._fingerprints, self._look(state)
+        before, self._fingerprints = self._fingerprints, self._fingerprint_frozen(state)
         unchanged = [name for name, fingerprint in self._fingerprints.items() if fingerprint == before.get(name)]
-        steady = set(unchanged).intersection(*self._ranks.gather(unchanged))
-        lost = self._ranks.on_first(self._lost) if self._files else []
-        self._files = {f: e for f, e in self._files.items() if f not in lost and steady.issuperset(e["names"])}
+        stable = set(unchanged).intersection(*self._mesh.gather(unchanged))
+        lost = self._mesh.on_rank_zero(self._lost) if self._files else []
+        self._files = {f: e for f, e in self._files.items() if f not in lost and stable.issuperset(e["names"])}
 
         rest = without(state, self._files)
-        new = {name: tensor for name, tensor in rest.items() if name in steady}
-        if _bytes_in(new) >= max(_LEAST_BYTES, _LEAST_SHARE * _bytes_in(rest)):
-            self._files |= _write(self._store, self._ranks, _split(new))
+        new = {name: tensor for name, tensor in rest.items() if name in stable}
+        if _bytes_in(new) >= max(_MIN_BYTES, _MIN_SHARE * _bytes_in(rest)):
+            self._files |= _write(self._store, self._mesh, _split(new))
         return dict(self._files)
 
     def _lost(self) -> list[str]:
         """Files that are gone or of another size. To read them all would take as long as to write them."""
         folder, lost = self._store.frozen, []
         for file, entry in self._files.items():
-            if damage := damage_of_file(folder / file, entry, read=False):
-                _log.warning("%s %s. What it held is saved again.", folder / file, damage)
+            if problem := verify_file(folder / file, entry, read=False):
+                _log.warning("%s %s. What it held is saved again.", folder / file, problem)
                 lost.append(file)
         return lost
 
-    def _look(self, state: State, also: Collection[str] = ()) -> dict[str, object]:
+    def _fingerprint_frozen(self, state: State, also: Collection[str] = ()) -> dict[str, object]:
         """Only the content shows every change: torch's version counter misses writes through `.data` and NumPy."""
         parameters = {name: value for name, value in state.items() if isinstance(value, nn.Parameter)}
         frozen = {name: p for name, p in parameters.items() if not p.requires_grad or name in also}
         found = {}
         for parameter in set(frozen.values()):
-            shard = self._ranks.backend.shard_of(parameter)
+            shard = self._mesh.backend.shard_of(parameter)
             local = shard.local if shard else parameter.detach()
             if type(local) is Tensor and local.layout == torch.strided:
                 found[parameter] = parameter.dtype, parameter.shape, _fingerprint(local)
         return {name: found[parameter] for name, parameter in frozen.items() if parameter in found}
 
 
-class Mender:
+class FrozenFileRepair:
     """Before a resume, writes damaged shared files anew from the model as built. All ranks call alike."""
 
-    def __init__(self, store: Store, ranks: Ranks) -> None:
-        self._store, self._ranks = store, ranks
-        self.verdicts: Verdicts = {}
+    def __init__(self, store: CheckpointStore, mesh: Mesh) -> None:
+        self._store, self._mesh = store, mesh
+        self.verified: Verified = {}
         self._tried: set[str] = set()
 
-    def has_work(self) -> bool:
+    def is_needed(self) -> bool:
         """Whether the model must be built with its weights, although there is a checkpoint."""
-        files = self._ranks.on_first(lambda: newest.frozen if (newest := self._store.newest_committed()) else {})
+        files = self._mesh.on_rank_zero(lambda: newest.frozen if (newest := self._store.newest_committed()) else {})
         if damaged := self._damaged(files):
-            self.verdicts.clear()  # the run is not locked yet, so another trainer may just have been pruning
+            self.verified.clear()  # the run is not locked yet, so another trainer may just have been pruning
         return bool(damaged)
 
-    def mend(self, checkpoint: Checkpoint, state: State, load_initial: Callable[[Collection[str]], None]) -> None:
+    def repair(self, checkpoint: Checkpoint, state: State, load_initial: Callable[[Collection[str]], None]) -> None:
         """`load_initial` gives the named parameters what they had when the run began, as far as it can."""
         damaged = {file: entry for file, entry in self._damaged(checkpoint.frozen).items() if file not in self._tried}
         self._tried.update(damaged)
@@ -114,20 +117,20 @@ class Mender:
         ]
         if groups:
             load_initial(names_in(damaged))
-        for file in _write(self._store, self._ranks, groups, only=damaged):
+        for file in _write(self._store, self._mesh, groups, only=damaged):
             _log.warning(
                 "%s was damaged or missing. The model as built has written it anew.", self._store.frozen / file
             )
-            self.verdicts[file] = None
+            self.verified[file] = None
         for file in damaged:
-            if damage := self.verdicts[file]:
-                self.verdicts[file] = f"{damage}, and the model as built does not have those weights"
+            if problem := self.verified[file]:
+                self.verified[file] = f"{problem}, and the model as built does not have those weights"
 
     def _damaged(self, files: Entries) -> Entries:
-        own = [file for file in files if file not in self.verdicts][self._ranks.rank :: self._ranks.world_size]
-        for found in self._ranks.gather({f: damage_of_frozen(self._store.frozen / f, files[f]) for f in own}):
-            self.verdicts |= found
-        return {file: entry for file, entry in files.items() if self.verdicts[file]}
+        own = [file for file in files if file not in self.verified][self._mesh.rank :: self._mesh.world_size]
+        for found in self._mesh.gather({f: verify_frozen(self._store.frozen / f, files[f]) for f in own}):
+            self.verified |= found
+        return {file: entry for file, entry in files.items() if self.verified[file]}
 
 
 def names_in(files: Entries) -> set[str]:
@@ -139,25 +142,25 @@ def without(state: State, files: Entries) -> dict[str, Any]:
     return {name: value for name, value in state.items() if name not in shared}
 
 
-def _write(store: Store, ranks: Ranks, groups: Sequence[State], only: Collection[str] | None = None) -> Entries:
+def _write(store: CheckpointStore, mesh: Mesh, groups: Sequence[State], only: Collection[str] | None = None) -> Entries:
     """Each rank takes one group a round. With `only`, a file whose content gives it another name is not written."""
     written: Entries = {}
-    for first in range(0, len(groups), ranks.world_size):
+    for first in range(0, len(groups), mesh.world_size):
         outcome: dict[str, Any]
-        own = _gather_own(ranks, groups[first : first + ranks.world_size])
+        own = _gather_own(mesh, groups[first : first + mesh.world_size])
         try:
             outcome = {"written": _write_file(store, own, only)} if own else {}
         except (DrawbarError, OSError) as error:
             outcome = {"error": str(error)}
         del own
-        for each in ranks.gather(outcome):
+        for each in mesh.gather(outcome):
             if "error" in each:
                 raise StorageError(f"saving the frozen parameters failed: {each['error']}")
             written |= each.get("written", {})
     return written
 
 
-def _write_file(store: Store, group: State, only: Collection[str] | None) -> Entries:
+def _write_file(store: CheckpointStore, group: State, only: Collection[str] | None) -> Entries:
     tree = json.dumps((encoder := Encoder()).encode(group))
     chunks = chunks_of(encoder.tensors, {"tree": tree})
     file = f"{(digest := checksum(chunks))[:16]}.safetensors"
@@ -167,24 +170,24 @@ def _write_file(store: Store, group: State, only: Collection[str] | None) -> Ent
     return {file: {"names": list(group), "bytes": sum(map(len, chunks)), "sha256": digest}}
 
 
-def _gather_own(ranks: Ranks, groups: Sequence[State]) -> State:
+def _gather_own(mesh: Mesh, groups: Sequence[State]) -> State:
     """The group that has this rank's number, with whole tensors."""
     own = {}
     for owner, group in enumerate(groups):
-        whole = {tensor: _whole(ranks, tensor, owner) for tensor in dict.fromkeys(group.values())}
-        if owner == ranks.rank:
+        whole = {tensor: _whole(mesh, tensor, owner) for tensor in dict.fromkeys(group.values())}
+        if owner == mesh.rank:
             own = {name: whole[tensor] for name, tensor in group.items()}
     return own
 
 
-def _whole(ranks: Ranks, tensor: Tensor, owner: int) -> Tensor:
+def _whole(mesh: Mesh, tensor: Tensor, owner: int) -> Tensor:
     """Only `owner` gets all of a sharded tensor."""
-    if (shard := ranks.backend.shard_of(tensor)) is None:
+    if (shard := mesh.backend.shard_of(tensor)) is None:
         return tensor
     local = shard.local.detach()
-    places = ranks.gather([list(shard.offset), list(local.shape)] if shard.saves and local.numel() else None)
-    parts = ranks.backend.all_gather(flat_bytes(local)[: None if shard.saves else 0])
-    if owner != ranks.rank:
+    places = mesh.gather([list(shard.offset), list(local.shape)] if shard.saves and local.numel() else None)
+    parts = mesh.backend.all_gather(flat_bytes(local)[: None if shard.saves else 0])
+    if owner != mesh.rank:
         return tensor
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     for place, part in zip(places, parts, strict=True):

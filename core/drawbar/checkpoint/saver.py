@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drawbar.checkpoint.codec import Encoder
+from drawbar.base.codec import Encoder
+from drawbar.base.errors import DrawbarError
 from drawbar.checkpoint.format import Checkpoint, Entries, checksum, write_manifest
-from drawbar.checkpoint.store import Store
+from drawbar.checkpoint.store import CheckpointStore
 from drawbar.checkpoint.tensor_file import chunks_of
-from drawbar.engine.ranks import Ranks
-from drawbar.errors import DrawbarError
+from drawbar.comm.mesh import Mesh
 
 RANK_SECTION = "rank"
 
@@ -57,18 +57,14 @@ class _Job(threading.Thread):
 
 
 class Saver:
-    """All ranks call the same methods in the same order. Only `busy` is each rank's own affair."""
+    """All ranks call the same methods in the same order. Only `busy` may differ between them."""
 
-    def __init__(self, store: Store, ranks: Ranks, on_commit: Callable[[int, str], None]) -> None:
-        self._store, self._ranks, self._on_commit = store, ranks, on_commit
+    def __init__(self, store: CheckpointStore, mesh: Mesh, on_commit: Callable[[int, str], None]) -> None:
+        self._store, self._mesh, self._on_commit = store, mesh, on_commit
         self._buffers: dict[tuple[str, str], Tensor] = {}
         self._job: _Job | None = None
         self._commit: Callable[[Entries], None] | None = None
         self._step = 0
-
-    @property
-    def under_way(self) -> bool:
-        return self._job is not None
 
     @property
     def busy(self) -> bool:
@@ -80,18 +76,18 @@ class Saver:
         self._step, folder = snapshot.step, self._store.folder(snapshot.step)
         kept, self._buffers = self._buffers, {}
         staged = [self._stage(section, tree, snapshot.learned, kept) for section, tree in snapshot.sections.items()]
-        if self._ranks.device.type != "cpu":
-            torch.get_device_module(self._ranks.device).synchronize()
+        if self._mesh.device.type != "cpu":
+            torch.get_device_module(self._mesh.device).synchronize()
         write = functools.partial(self._write, [file for file in staged if file], snapshot.revision)
         manifest = {"step": snapshot.step, "revision": snapshot.revision, **snapshot.manifest}
 
         def commit(files: Entries) -> None:
-            if self._ranks.rank == 0:
+            if self._mesh.rank == 0:
                 before()
                 write_manifest(folder, manifest | {"files": files})
                 after(Checkpoint(folder))
 
-        if self._ranks.world_size == 1:  # nobody to wait for, so the commit need not wait for a step to end
+        if self._mesh.world_size == 1:  # nobody to wait for, so the commit need not wait for a step to end
             self._job = _Job(lambda: commit(write()))
         else:
             self._job, self._commit = _Job(write), commit
@@ -102,7 +98,7 @@ class Saver:
             return
         self._job.join()
         job, commit, self._job, self._commit = self._job, self._commit, None, None
-        outcomes = self._ranks.gather(job.outcome)
+        outcomes = self._mesh.gather(job.outcome)
         for rank, outcome in enumerate(outcomes):
             if "error" in outcome:
                 who = f" on rank {rank}" if len(outcomes) > 1 else ""
@@ -120,23 +116,23 @@ class Saver:
         while self._job is not None:
             self.advance()
 
-    def let_finish(self) -> None:
+    def join(self) -> None:
         """After a failure: let this rank's writing end, without counting on the other ranks."""
         if self._job is not None:
             self._job.join()
 
     def _stage(self, section: str, tree: Any, learned: Collection[int], kept: dict[Any, Tensor]) -> _File | None:
-        rank, encoder = self._ranks.rank, Encoder()
+        rank, encoder = self._mesh.rank, Encoder()
         encoded = encoder.encode(tree)
         home = rank if section == RANK_SECTION else 0
         tensors, offsets = {}, {}
         for name, tensor in encoder.tensors.items():
-            if shard := self._ranks.backend.shard_of(tensor):
+            if shard := self._mesh.backend.shard_of(tensor):
                 if shard.saves:
                     tensors[name], offsets[name] = shard.local, shard.offset
                 continue
             # Ranks hold the same parameters and share the work of writing them. Of buffers, rank 0's count.
-            owner = zlib.crc32(name.encode()) % self._ranks.world_size if id(tensor) in learned else home
+            owner = zlib.crc32(name.encode()) % self._mesh.world_size if id(tensor) in learned else home
             encoder.references[name]["rank"] = owner
             if owner == rank:
                 tensors[name] = tensor
@@ -155,22 +151,24 @@ class Saver:
 
     def _write(self, files: list[_File], revision: int) -> Entries:
         for file in files:
-            if broken := next((name for name in file.must_be_finite if not _is_finite(file.tensors[name])), None):
-                raise DrawbarError(f"{broken} in the {file.section} is not finite. Is the learning rate far too high?")
+            if nonfinite := next((name for name in file.must_be_finite if not _is_finite(file.tensors[name])), None):
+                raise DrawbarError(
+                    f"{nonfinite} in the {file.section} is not finite. Is the learning rate far too high?"
+                )
         entries = {}
         for section, tensors, metadata, _ in files:
-            name = f"{quote(section, safe='')}-{self._ranks.rank:05d}{f'.r{revision}' * bool(revision)}.safetensors"
+            name = f"{quote(section, safe='')}-{self._mesh.rank:05d}{f'.r{revision}' if revision else ''}.safetensors"
             chunks = chunks_of(tensors, metadata)
             (self._store.folder(self._step) / name).write(chunks)
             size = sum(map(len, chunks))
-            entries[name] = {"section": section, "rank": self._ranks.rank, "bytes": size, "sha256": checksum(chunks)}
+            entries[name] = {"section": section, "rank": self._mesh.rank, "bytes": size, "sha256": checksum(chunks)}
         return entries
 
 
 def _buffer_for(tensor: Tensor) -> Tensor:
     if tensor.is_cuda or not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    # NumPy asks for huge pages, which spares a run's first save most of its page faults.
+    # NumPy asks for huge pages, which spares a run's first save most of its page problems.
     memory = np.empty(tensor.numel() * tensor.element_size(), np.uint8)
     return torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape)
 

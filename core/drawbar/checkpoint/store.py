@@ -1,4 +1,4 @@
-"""A run's `checkpoints` folder: finding a sound checkpoint, and clearing old ones away."""
+"""A run's `checkpoints` folder: finding a valid checkpoint, and pruning old ones."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
-from drawbar.checkpoint.format import FROZEN, MANIFEST, Checkpoint, Damaged
+from drawbar.base.errors import CheckpointError, abridge
+from drawbar.base.storage import Location
+from drawbar.checkpoint.format import FROZEN, MANIFEST, Checkpoint, DamagedCheckpoint
 from drawbar.config.schema import KeepBest
-from drawbar.errors import CheckpointError, abridge
-from drawbar.storage import Location
 
 SET_ASIDE = "manifest.damaged.json"
 
@@ -21,7 +21,7 @@ _FROZEN_FILE = re.compile(r"[0-9a-f]{16}\.safetensors|\..*\.partial")
 _log = logging.getLogger("drawbar")
 
 
-class Store:
+class CheckpointStore:
     def __init__(self, save_dir: Location) -> None:
         self.root = save_dir / "checkpoints"
         self.frozen = self.root / FROZEN
@@ -36,16 +36,16 @@ class Store:
         return sorted(int(match[1]) for name in self.root.names() if (match := _FOLDER.fullmatch(name)))
 
     def committed(self) -> list[Checkpoint]:
-        """Those with a sound manifest, oldest first. Their files are not checked."""
+        """Those with a valid manifest, oldest first. Their files are not checked."""
         found = []
         for step in self.steps():
-            with suppress(Damaged):
+            with suppress(DamagedCheckpoint):
                 found.append(Checkpoint(self.folder(step)))
         return found
 
     def newest_committed(self) -> Checkpoint | None:
         for step in reversed(self.steps()):
-            with suppress(Damaged):
+            with suppress(DamagedCheckpoint):
                 return Checkpoint(self.folder(step))
         return None
 
@@ -55,30 +55,30 @@ class Store:
             return []
         return steps
 
-    def newest_sound(self, steps: list[int], damage_of: Callable[[Checkpoint], str | None]) -> Checkpoint | None:
+    def newest_valid(self, steps: list[int], verify: Callable[[Checkpoint], str | None]) -> Checkpoint | None:
         """`None` only if there are no `steps`: a run never starts over because its checkpoints are damaged."""
-        faults: list[str] = []
+        problems: list[str] = []
         for step in reversed(steps):
             try:
-                if (damage := damage_of(checkpoint := Checkpoint(self.folder(step)))) is None:
-                    for fault in faults:
-                        _log.warning("Checkpoint %s. Using step %d instead.", fault, step)
+                if (problem := verify(checkpoint := Checkpoint(self.folder(step)))) is None:
+                    for problem in problems:
+                        _log.warning("Checkpoint %s. Using step %d instead.", problem, step)
                     return checkpoint
-            except Damaged as error:
-                damage = str(error)
-            faults.append(f"{self.folder(step).name} is {self.fault_of(step)}: {damage}")
-        if faults:
+            except DamagedCheckpoint as error:
+                problem = str(error)
+            problems.append(f"{self.folder(step).name} is {self.status_of(step)}: {problem}")
+        if problems:
             raise CheckpointError(
-                f"no checkpoint in {self.root} is sound. {'; '.join(faults[:5])}. "
+                f"no checkpoint in {self.root} is valid. {'; '.join(problems[:5])}. "
                 "Restore one from a backup, or remove the folder to start over."
             )
         return None
 
-    def fault_of(self, step: int) -> str:
-        """A word for a folder that is not sound. One without a manifest is most likely a save that was cut off."""
+    def status_of(self, step: int) -> str:
+        """A word for a folder that is not valid. One without a manifest is most likely a save that was cut off."""
         return "damaged" if {MANIFEST, SET_ASIDE} & set(self.folder(step).names()) else "incomplete"
 
-    def begin_after(self, step: int) -> None:
+    def truncate_after(self, step: int) -> None:
         """Make sure that nothing later than `step` is offered again. The files of a damaged checkpoint stay."""
         if step == 0:
             self._nothing_committed.write(b"")
@@ -89,16 +89,16 @@ class Store:
             elif SET_ASIDE not in later.names():
                 later.remove()  # a save that was cut off
 
-    def tidy(self, checkpoint: Checkpoint, max_to_keep: int | None, best: Collection[int]) -> None:
+    def prune(self, checkpoint: Checkpoint, max_to_keep: int | None, best: Collection[int]) -> None:
         """After the commit of `checkpoint`, remove what an earlier try left in its folder, and old checkpoints."""
         self._nothing_committed.remove()
         for name in set(checkpoint.folder.names()) - {MANIFEST, *checkpoint.files}:
             (checkpoint.folder / name).remove()
         if max_to_keep is not None:
-            self._prune(checkpoint.step, max_to_keep, best)
+            self._remove_old(checkpoint.step, max_to_keep, best)
         self._remove_unused_frozen(checkpoint)
 
-    def _prune(self, newest: int, max_to_keep: int, best: Collection[int]) -> None:
+    def _remove_old(self, newest: int, max_to_keep: int, best: Collection[int]) -> None:
         kept = 1
         for step in reversed([step for step in self.steps() if step < newest]):
             if kept < max_to_keep and (self.folder(step) / MANIFEST).exists():
@@ -130,19 +130,19 @@ def best_steps(scores: Mapping[int, float], keep: KeepBest) -> list[int]:
 
 
 def find_checkpoint(
-    path: Location, which: int | str | os.PathLike[str] | None, damage_of: Callable[[Checkpoint], str | None]
+    path: Location, which: int | str | os.PathLike[str] | None, verify: Callable[[Checkpoint], str | None]
 ) -> Checkpoint:
-    """A sound checkpoint. `path` is one, or a run; `which` is None for the newest, a step, "best" or a URL."""
+    """A valid checkpoint. `path` is one, or a run; `which` is None for the newest, a step, "best" or a URL."""
     if which is not None and which != "best" and not str(which).isdecimal():
         path, which = Location(str(which), path.retry_in_s), None
     if not _FOLDER.fullmatch(path.name) and not (path / MANIFEST).exists():
-        store = Store(
+        store = CheckpointStore(
             Location(path.url.removesuffix("/checkpoints"), path.retry_in_s) if path.name == "checkpoints" else path
         )
         steps = store.resumable_steps()
         if not steps:
             raise CheckpointError(f"there is no checkpoint in {path}")
-        if which is None and (newest := store.newest_sound(steps, damage_of)):
+        if which is None and (newest := store.newest_valid(steps, verify)):
             return newest
         step = best_step(store) if which == "best" else int(str(which))
         if step not in steps:
@@ -153,15 +153,16 @@ def find_checkpoint(
     if not path.names():
         raise CheckpointError(f"there is no checkpoint in {path}")
     try:
-        if damage := damage_of(checkpoint := Checkpoint(path)):
+        if problem := verify(checkpoint := Checkpoint(path)):
             left_behind = bool(checkpoint.frozen) and not checkpoint.frozen_folder.names()
-            raise Damaged(damage + f". A copy of a checkpoint needs the run's {FROZEN}/ beside it." * left_behind)
-    except Damaged as error:
-        raise Damaged(f"{path} is damaged: {error}") from None
+            advice = f". A copy of a checkpoint needs the run's {FROZEN}/ beside it." if left_behind else ""
+            raise DamagedCheckpoint(problem + advice)
+    except DamagedCheckpoint as error:
+        raise DamagedCheckpoint(f"{path} is damaged: {error}") from None
     return checkpoint
 
 
-def best_step(store: Store) -> int:
+def best_step(store: CheckpointStore) -> int:
     settings = [each.manifest["keep_best"] for each in store.committed() if each.manifest["keep_best"]]
     if settings and (best := best_steps(store.scores(settings[-1]["metric"]), KeepBest(**settings[-1]))):
         return best[0]

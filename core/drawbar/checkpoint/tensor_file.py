@@ -14,9 +14,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from drawbar.errors import CheckpointError, DrawbarError
-from drawbar.storage import Location
-from drawbar.tensor_bytes import bytes_of
+from drawbar.base.errors import CheckpointError, DrawbarError
+from drawbar.base.storage import Location
+from drawbar.base.tensor_bytes import bytes_of
 
 _TYPES = {
     "BOOL": torch.bool,

@@ -1,10 +1,10 @@
-"""A checkpoint's weights: into a model, or out to one file."""
+"""Loads stored weights into a model."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,14 +12,13 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from drawbar.checkpoint.codec import is_reference
+from drawbar.base.codec import is_reference
+from drawbar.base.errors import CheckpointError, abridge, counted, suggest
+from drawbar.base.naming import model_state, plain_name
+from drawbar.base.protocols import TensorShard
+from drawbar.base.storage import Location
 from drawbar.checkpoint.format import WEIGHTS_PREFIX, Checkpoint, Section, ShardOf, unsharded
 from drawbar.checkpoint.store import find_checkpoint
-from drawbar.checkpoint.tensor_file import chunks_of
-from drawbar.errors import CheckpointError, abridge, suggest
-from drawbar.naming import model_state, plain_name
-from drawbar.protocols import TensorShard
-from drawbar.storage import Location
 
 Stored = dict[str, tuple["Section | _InMemory", Any]]
 """For each name, the section that holds it and its encoded value."""
@@ -49,7 +48,7 @@ class LoadReport:
             "not in the model": self.unexpected,
             "of another shape": self.mismatched,
         }
-        count = f"{len(self.loaded):,} tensor{'s' * (len(self.loaded) != 1)} loaded"
+        count = f"{counted(len(self.loaded), 'tensor')} loaded"
         return "; ".join([count, *(f"{why}: {abridge(names)}" for why, names in left.items() if names)])
 
 
@@ -83,7 +82,7 @@ def load_weights(
 ) -> LoadReport:
     """Read weights into `model` from a run's `save_dir`, one checkpoint's folder, a .safetensors file or a mapping.
 
-    `checkpoint` is a step or "best"; the default is the newest sound one. `weights` picks named weights, such as
+    `checkpoint` is a step or "best"; the default is the newest valid one. `weights` picks named weights, such as
     "ema". `rename` maps prefixes of stored names to the model's, and `skip` holds patterns of the model's names to
     leave alone. With `strict`, any other difference is an error, raised before the model is touched.
     A model that is already sharded needs `shard_of=run.shard_of`.
@@ -118,7 +117,7 @@ def open_weights(
     which: int | str | None = None,
     weights: str | None = None,
     shard_of: ShardOf = unsharded,
-    damage_of: Callable[[Checkpoint], str | None] | None = None,
+    verify: Callable[[Checkpoint], str | None] | None = None,
 ) -> tuple[Stored, Checkpoint | None]:
     if path.name.endswith(".safetensors"):
         if which is not None or weights is not None:
@@ -127,7 +126,7 @@ def open_weights(
             raise CheckpointError(f"{path} does not exist")
         return _entries(Section({0: path}, shard_of)), None
     needed = ["model", f"{WEIGHTS_PREFIX}{weights}"]
-    checkpoint = find_checkpoint(path, which, damage_of or (lambda candidate: candidate.damage(needed)))
+    checkpoint = find_checkpoint(path, which, verify or (lambda candidate: candidate.verify(needed)))
     return stored_weights(checkpoint, weights, shard_of), checkpoint
 
 
@@ -151,6 +150,14 @@ def stored_weights(checkpoint: Checkpoint, weights: str | None = None, shard_of:
     }
 
 
+def read_named_weights(
+    checkpoint: Checkpoint, names: Iterable[str], model: nn.Module, shard_of: ShardOf
+) -> dict[str, Mapping[str, Tensor]]:
+    """Each tensor is laid out like the model's of the same name."""
+    own, sections = model_state(model), {name: checkpoint.section(WEIGHTS_PREFIX + name, shard_of) for name in names}
+    return {name: {key: s.read(value, own.get(key)) for key, value in s.tree.items()} for name, s in sections.items()}
+
+
 def fill_model(model: nn.Module, stored: Stored, origin: str, strict: bool, skip: Sequence[str] = ()) -> LoadReport:
     state = model_state(model)
     for pattern in skip:
@@ -158,9 +165,9 @@ def fill_model(model: nn.Module, stored: Stored, origin: str, strict: bool, skip
             raise CheckpointError(f"the skip pattern '{pattern}' matches no name. {suggest(pattern, state)}")
     report = _compare(state, stored, skip)
     if strict and not report.fits:
-        faults = str(attrs.evolve(report, skipped=[])).partition("; ")[2]
+        problems = str(attrs.evolve(report, skipped=[])).partition("; ")[2]
         raise CheckpointError(
-            f"{origin} does not fit the model. {faults[0].upper()}{faults[1:]}. Skip these, or turn `strict` off."
+            f"{origin} does not fit the model. {problems[0].upper()}{problems[1:]}. Skip these, or turn `strict` off."
         )
     own = {id(tensor) for tensor in [*model.parameters(), *model.buffers()]}
     through_model = {}
@@ -189,22 +196,6 @@ def adopt_buffers(model: nn.Module, stored: Stored, device: torch.device) -> Non
                 setattr(module, name, section.read(value).to(device))
 
 
-def export(stored: Stored, destination: Location) -> dict[str, Tensor]:
-    """Write one file in the manner of safetensors' `save_model`: a tied tensor once, its other names as metadata."""
-    tensors: dict[str, Tensor] = {}
-    first_names: dict[tuple[int, str], str] = {}
-    aliases = {}
-    for name, (section, value) in stored.items():
-        if not is_reference(value):
-            continue
-        if (first := first_names.setdefault((id(section), value["$tensor"]), name)) == name:
-            tensors[name] = section.read(value)
-        else:
-            aliases[name] = first
-    destination.write(chunks_of(tensors, aliases))
-    return tensors
-
-
 def _entries(section: Section) -> Stored:
     return {name: (section, value) for name, value in section.tree.items()}
 
@@ -214,7 +205,7 @@ def _compare(state: Mapping[str, Any], stored: Stored, skip: Sequence[str]) -> L
         return any(fnmatchcase(name, pattern) for pattern in skip)
 
     report = LoadReport(unexpected=[name for name in stored if name not in state and not skipped(name)])
-    # The names of a tied tensor share one fate.
+    # The names of a tied tensor are treated alike.
     left_alone = {id(value) for name, value in state.items() if skipped(name) and isinstance(value, Tensor)}
     covered = {id(value) for name, value in state.items() if name in stored and isinstance(value, Tensor)}
     for name, value in state.items():

@@ -6,57 +6,61 @@ from typing import TYPE_CHECKING
 
 import click
 
-from drawbar.errors import CheckpointError, ConfigError
+from drawbar.base.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
-    from drawbar.checkpoint.store import Store
+    from drawbar.checkpoint.store import CheckpointStore
 
 
 @click.command()
 @click.argument("save_dir")
 def inspect(save_dir: str) -> None:
-    """Show a run's checkpoints, their soundness and its latest metrics."""
-    from drawbar.checkpoint.store import Store
-    from drawbar.console import Console, figure
+    """Show a run's checkpoints, their integrity and its latest metrics."""
+    from drawbar.base.storage import Location
+    from drawbar.checkpoint.store import CheckpointStore
+    from drawbar.jobs.console import Console, format_number
     from drawbar.rundir.directory import is_own_config
     from drawbar.rundir.metrics_log import read_rows
-    from drawbar.storage import Location
 
     location, console = Location(save_dir), Console()
     names = set(location.names())
     started = "config.yaml" in names and is_own_config((location / "config.yaml").read())
     if not (started or {"checkpoints", "metrics.jsonl"} & names):
         raise CheckpointError(f"{save_dir} is not a run directory. Give the run's training.save_dir.")
-    states = _checkpoint_states(Store(location))
-    console.facts("Checkpoints" if states else "No checkpoints yet", states)
+    states = _checkpoint_states(CheckpointStore(location))
+    console.table("Checkpoints" if states else "No checkpoints yet", states)
     for title, log in (("Latest metrics", "metrics.jsonl"), ("Latest of evaluation jobs", "eval/metrics.jsonl")):
         latest = {name: (value, row["step"]) for row in read_rows(location / log) for name, value in row.items()}
         if latest.pop("step", None):
-            console.facts(title, [(name, f"{figure(value):<11} step {step}") for name, (value, step) in latest.items()])
+            console.table(
+                title, [(name, f"{format_number(value):<11} step {step}") for name, (value, step) in latest.items()]
+            )
 
 
-def _checkpoint_states(store: Store) -> list[tuple[str, str]]:
+def _checkpoint_states(store: CheckpointStore) -> list[tuple[str, str]]:
     from contextlib import suppress
 
     from rich.filesize import decimal
 
-    from drawbar.checkpoint.format import Checkpoint, Damaged, Verdicts
+    from drawbar.checkpoint.format import Checkpoint, DamagedCheckpoint, Verified
     from drawbar.checkpoint.store import best_step
 
-    best, states, verdicts = None, [], Verdicts()
+    best, states, verified = None, [], Verified()
     with suppress(CheckpointError):
         best = best_step(store)
     for step in store.steps():
         try:
             checkpoint = Checkpoint(store.folder(step))
-            notes = [f"DAMAGED: {damage}" if (damage := checkpoint.damage(verdicts=verdicts)) else "sound"]
+            notes = [f"DAMAGED: {problem}" if (problem := checkpoint.verify(verified=verified)) else "valid"]
             notes += [decimal(sum(entry["bytes"] for entry in checkpoint.files.values()))]
             if shared := sum(entry["bytes"] for entry in checkpoint.frozen.values()):
                 notes[-1] += f" and {decimal(shared)} in {store.frozen.name}/"
             notes += [f"weights: {name}" for name in checkpoint.weight_names]
-            notes += ["best"] * (step == best) + ["final"] * checkpoint.manifest["finished"]
-        except Damaged as error:
-            notes = [f"{store.fault_of(step).upper()}: {error}"]
+            notes += [
+                note for note, holds in (("best", step == best), ("final", checkpoint.manifest["finished"])) if holds
+            ]
+        except DamagedCheckpoint as error:
+            notes = [f"{store.status_of(step).upper()}: {error}"]
         states.append((store.folder(step).name, ", ".join(notes)))
     return states
 
@@ -64,23 +68,24 @@ def _checkpoint_states(store: Store) -> list[tuple[str, str]]:
 @click.command()
 @click.argument("save_dir")
 @click.argument("out", metavar="OUT.safetensors")
-@click.option("--checkpoint", metavar="STEP|best|URL", help="By default the newest sound one.")
+@click.option("--checkpoint", metavar="STEP|best|URL", help="By default the newest valid one.")
 @click.option("--weights", metavar="NAME", help="Named weights, such as ema, in place of the live ones.")
 def export(save_dir: str, out: str, checkpoint: str | None, weights: str | None) -> None:
     """Write a checkpoint's weights to one safetensors file."""
     if not out.endswith(".safetensors"):
         raise ConfigError(f"the name of the output must end in .safetensors, which {out} does not")
 
-    from drawbar.checkpoint.weights import export, open_weights
-    from drawbar.console import Console
-    from drawbar.storage import Location
+    from drawbar.base.storage import Location
+    from drawbar.checkpoint.export import export
+    from drawbar.checkpoint.weights import open_weights
+    from drawbar.jobs.console import Console
 
     with Console().showing_logs():
         stored, found = open_weights(Location(save_dir), checkpoint, weights)
         destination = Location(out)
         inside = (found.folder.path.rpartition("/")[0] + "/step-", found.frozen_folder.path + "/") if found else ()
         if destination.path.startswith(inside):
-            raise ConfigError(f"{out} lies inside a checkpoint. Choose another place.")
+            raise ConfigError(f"{out} is inside a checkpoint. Choose another place.")
         try:
             tensors = export(stored, destination)
         except OSError as error:

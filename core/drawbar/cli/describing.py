@@ -1,4 +1,4 @@
-"""The process that imports plugins for `drawbar plugins` and `drawbar schema`. It writes a JSON line for each offer."""
+"""The process that imports plugins for `drawbar plugins` and `drawbar schema`. It writes a JSON line for each."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ import json
 import sys
 from typing import Any
 
-from drawbar.components import option_parameters
+from drawbar.base.registry import PluginEntry
+from drawbar.components.spec import option_parameters
 from drawbar.config.parsing import to_yaml
-from drawbar.reference.config_schema import keys_beside
+from drawbar.reference.config_schema import reserved_keys
 from drawbar.reference.options import Option, doc_of, options_of, type_text
 from drawbar.reference.value_schema import options_schema
-from drawbar.registry import Offer
 
 
-def describe(offer: Offer) -> dict[str, Any]:
+def describe(plugin: PluginEntry) -> dict[str, Any]:
     try:
-        return _facts(offer.kind, offer.load())
+        return _describe(plugin.kind, plugin.load())
     except (Exception, SystemExit) as error:
         return {"problem": f"{type(error).__name__}: {error}"}
 
 
-def _facts(kind: str, target: Any) -> dict[str, Any]:
+def _describe(kind: str, target: Any) -> dict[str, Any]:
     if kind == "presets":
         parts = [doc_of(target), to_yaml(target())] if callable(target) else [to_yaml(target)]
         return {"doc": "\n\n".join(filter(None, parts)).strip(), "options": []}
@@ -31,22 +31,22 @@ def _facts(kind: str, target: Any) -> dict[str, Any]:
     return {
         "doc": doc_of(target),
         "options": [_option(kind, option) for option in options_of(target, parameters)],
-        "other_keys": keys_beside(kind),
+        "other_keys": reserved_keys(kind),
         "takes_any_key": schema["additionalProperties"],
         "schema": schema,
     }
 
 
 def _option(kind: str, option: Option) -> dict[str, Any]:
-    facts = {"name": option.name, "type": type_text(option.annotation), "required": option.required}
+    info = {"name": option.name, "type": type_text(option.annotation), "required": option.required}
     if (kind, option.name, option.required) == ("schedules", "total_steps", True):
-        return facts | {"required": False, "default": None, "doc": option.doc or "By default the run's budget."}
-    return facts | {"default": option.default, "doc": option.doc}
+        return info | {"required": False, "default": None, "doc": option.doc or "By default the run's budget."}
+    return info | {"default": option.default, "doc": option.doc}
 
 
 if __name__ == "__main__":
     gc.disable()  # this process only imports, so a search for garbage is time lost
     with open(sys.argv[1], "w") as answers:
         for fields in json.load(sys.stdin):
-            print(json.dumps(describe(Offer(*fields))), file=answers, flush=True)
+            print(json.dumps(describe(PluginEntry(*fields))), file=answers, flush=True)
     gc.freeze()  # and so is the search at exit

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from drawbar.errors import DrawbarError
+from drawbar.base.errors import DrawbarError
 
 if TYPE_CHECKING:
-    from drawbar.build.assembly import Assembly
+    from drawbar.assembly.builder import Assembly
 
 _HEAD_START_IN_S = 5.0
 
@@ -27,9 +27,9 @@ def shown_once(assembly: Assembly) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if "ranks" not in vars(assembly) or assembly.ranks.world_size == 1:
+        if assembly.mesh is None or assembly.mesh.world_size == 1:
             raise
-        code = assembly.ranks.backend.fail(error, show)
+        code = assembly.mesh.backend.fail(error, show)
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError):
                 stream.flush()
@@ -56,7 +56,7 @@ def show(error: Exception, rank: int | None = None) -> None:
         click.echo(f"{heading}:\n{''.join(traceback.format_exception(error))}", err=True, nl=False)
     # torchrun's summary then names the right rank.
     if (path := os.environ.get("TORCHELASTIC_ERROR_FILE")) and path != os.devnull:
-        from drawbar.storage import Location
+        from drawbar.base.storage import Location
 
         report = {"message": "shown above", "timestamp": int(time.time()), "exit_code": exit_code_of(error)}
         with suppress(OSError):  # whole or not at all: torchrun fails on a report that a full disk or a kill cut short

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from drawbar.errors import ConfigError, DrawbarError
+from drawbar.base.errors import ConfigError, DrawbarError
 
 ARGUMENTS = "drawbar.arguments"
 """Where click's context holds the command line."""
@@ -32,7 +32,7 @@ def launch(nproc: int) -> None:
         # torchrun gives each rank a session of its own, so a SIGKILL to the command would leave them training.
         threading.Thread(target=leave_with, args=(int(os.environ.pop(_LAUNCHER)),), daemon=True).start()
         return
-    from drawbar.engine.single import launched_processes
+    from drawbar.comm.single import launched_processes
 
     if (running := launched_processes()) > 1:
         if running != nproc:

@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 import drawbar
-from drawbar import registry
+from drawbar.base import registry
+from drawbar.base.errors import DrawbarError
 from drawbar.cli import checkpoints, failures, launching, plugins, running, scaffolding
-from drawbar.errors import DrawbarError
 
 
 class _Commands(click.Group):
@@ -55,7 +55,7 @@ class _Commands(click.Group):
 
 
 def _plugin_commands() -> dict[str, str]:
-    return {offer.name: offer.distribution for offer in registry.offers() if offer.kind == "commands"}
+    return {plugin.name: plugin.distribution for plugin in registry.installed() if plugin.kind == "commands"}
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from drawbar import registry
+from drawbar.base import registry
+from drawbar.base.errors import ConfigError, suggest
 from drawbar.cli.probing import examine
-from drawbar.errors import ConfigError, suggest
 from drawbar.reference.usage import usage
 
 _WIDTH = 120
@@ -21,20 +21,20 @@ _WIDTH = 120
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def plugins(name: str | None, as_json: bool) -> None:
     """List what is installed; with NAME, its options and docs."""
-    installed = registry.offers()
+    installed = registry.installed()
     chosen = [o for o in installed if name in (None, o.name, o.distribution)]
     if name is not None and not chosen:
         for kind in registry.KINDS:
             if registry.first_party_home(kind, name):
                 registry.find(kind, name, installed)  # raises, saying where to get it
-        known = {each for offer in installed for each in (offer.name, offer.distribution)}
+        known = {each for plugin in installed for each in (plugin.name, plugin.distribution)}
         raise ConfigError(f"nothing named '{name}' is installed. {suggest(name, known)}")
     findings = _examined(chosen, installed, in_detail=name is not None)
     entries = [
-        {"kind": offer.kind, "name": offer.name, "distribution": offer.distribution, "version": offer.version}
-        | {"target": offer.target, "problem": None}
-        | {key: value for key, value in facts.items() if key != "schema"}
-        for offer, facts in findings.items()
+        {"kind": plugin.kind, "name": plugin.name, "distribution": plugin.distribution, "version": plugin.version}
+        | {"target": plugin.target, "problem": None}
+        | {key: value for key, value in info.items() if key != "schema"}
+        for plugin, info in findings.items()
     ]
     if as_json:
         click.echo(json.dumps(entries, indent=2))
@@ -55,23 +55,23 @@ def schema() -> None:
 def schema_text() -> str:
     from drawbar.reference.config_schema import config_schema
 
-    installed = registry.offers()
-    findings = _examined([offer for offer in installed if offer.kind != "commands"], installed, in_detail=True)
-    for offer, facts in findings.items():
-        if "problem" in facts:
-            what = f"the {registry.KINDS[offer.kind]} '{offer.name}' of {offer.provider}"
-            click.echo(f"warning: the schema lacks the options of {what}: {facts['problem']}", err=True)
+    installed = registry.installed()
+    findings = _examined([plugin for plugin in installed if plugin.kind != "commands"], installed, in_detail=True)
+    for plugin, info in findings.items():
+        if "problem" in info:
+            what = f"the {registry.KINDS[plugin.kind]} '{plugin.name}' of {plugin.provider}"
+            click.echo(f"warning: the schema lacks the options of {what}: {info['problem']}", err=True)
     return json.dumps(config_schema(findings), indent=1) + "\n"
 
 
 def _examined(
-    chosen: list[registry.Offer], installed: list[registry.Offer], in_detail: bool
-) -> dict[registry.Offer, dict[str, Any]]:
+    chosen: list[registry.PluginEntry], installed: list[registry.PluginEntry], in_detail: bool
+) -> dict[registry.PluginEntry, dict[str, Any]]:
     findings = examine(chosen, in_detail)
     return {
-        offer: findings.get(offer, {})
-        | ({"problem": problem} if (problem := registry.objection(offer, installed)) else {})
-        for offer in chosen
+        plugin: findings.get(plugin, {})
+        | ({"problem": problem} if (problem := registry.problem_with(plugin, installed)) else {})
+        for plugin in chosen
     }
 
 
@@ -80,7 +80,8 @@ def _table(entries: list[dict[str, Any]]) -> list[str]:
     lines = []
     for kind in registry.KINDS:
         of_kind = [entry for entry in entries if entry["kind"] == kind]
-        lines += [click.style(kind, bold=True)] * bool(of_kind)
+        if of_kind:
+            lines.append(click.style(kind, bold=True))
         for entry in of_kind:
             problem = click.style(f"  BROKEN: {entry['problem']}", fg="red") if entry["problem"] else ""
             lines.append(f"  {entry['name']:<{width}}  {entry['distribution']} {entry['version']}{problem}")
@@ -99,13 +100,14 @@ def _details(entry: dict[str, Any]) -> str:
         usage(entry["kind"], entry["name"], [option["name"] for option in entry["options"] if option["required"]]),
         entry["doc"],
         "\n".join(map(_option, entry["options"])),
-        "Other keys are passed on unchecked." * entry.get("takes_any_key", False),
-        f"Like every {kind}, it also takes: {others}." * bool(others),
+        "Other keys are passed on unchecked." if entry.get("takes_any_key") else "",
+        f"Like every {kind}, it also takes: {others}." if others else "",
     ]
     return "\n\n".join(["\n".join(lines), *(textwrap.indent(text, "  ") for text in paragraphs if text)])
 
 
 def _option(option: dict[str, Any]) -> str:
     default = "" if option["default"] is None else f" = {json.dumps(option['default'], ensure_ascii=False)}"
-    head = f"{click.style(option['name'], bold=True)}: {option['type']}{' (required)' * option['required']}{default}"
+    required = " (required)" if option["required"] else ""
+    head = f"{click.style(option['name'], bold=True)}: {option['type']}{required}{default}"
     return "\n".join([head, *textwrap.wrap(option["doc"], _WIDTH - 2, initial_indent="    ", subsequent_indent="    ")])

@@ -18,34 +18,36 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from drawbar.registry import Offer
+from drawbar.base.registry import PluginEntry
 
 _LIMIT_IN_S = 120
 
 
-def examine(offers: Sequence[Offer], in_detail: bool) -> dict[Offer, dict[str, Any]]:
-    """A "problem" for each offer that does not load; with `in_detail`, the "doc" and "options" of the others."""
+def examine(plugins: Sequence[PluginEntry], in_detail: bool) -> dict[PluginEntry, dict[str, Any]]:
+    """A "problem" for each plugin that does not load; with `in_detail`, the "doc" and "options" of the others."""
     if in_detail:
-        return _load_elsewhere(offers)
+        return _load_elsewhere(plugins)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "drawbar"
     cache /= f"plugins-{_digest(sys.prefix)}.txt"
     environment = _environment()
-    stamps = {offer: _digest(environment, offer, _files(offer)) for offer in offers if offer.distribution != "drawbar"}
+    stamps = {
+        plugin: _digest(environment, plugin, _files(plugin)) for plugin in plugins if plugin.distribution != "drawbar"
+    }
     known: list[str] = []
     with suppress(OSError, ValueError):
         known = cache.read_text().split()
-    findings = _load_elsewhere([offer for offer, stamp in stamps.items() if stamp not in known])
-    problems = {offer: finding for offer, finding in findings.items() if "problem" in finding}
+    findings = _load_elsewhere([plugin for plugin, stamp in stamps.items() if stamp not in known])
+    problems = {plugin: finding for plugin, finding in findings.items() if "problem" in finding}
     if findings:
         with suppress(OSError):
             cache.parent.mkdir(parents=True, exist_ok=True)
-            cache.write_text("\n".join(stamp for offer, stamp in stamps.items() if offer not in problems))
+            cache.write_text("\n".join(stamp for plugin, stamp in stamps.items() if plugin not in problems))
     return problems
 
 
-def _load_elsewhere(offers: Sequence[Offer]) -> dict[Offer, dict[str, Any]]:
-    findings: dict[Offer, dict[str, Any]] = {}
-    while waiting := [offer for offer in offers if offer not in findings]:
+def _load_elsewhere(plugins: Sequence[PluginEntry]) -> dict[PluginEntry, dict[str, Any]]:
+    findings: dict[PluginEntry, dict[str, Any]] = {}
+    while waiting := [plugin for plugin in plugins if plugin not in findings]:
         with tempfile.NamedTemporaryFile("r") as answers:
             command = [sys.executable, "-P", "-m", "drawbar.cli.describing", answers.name]
             try:
@@ -55,7 +57,7 @@ def _load_elsewhere(offers: Sequence[Offer]) -> dict[Offer, dict[str, Any]]:
                 cause = f"importing it ends Python with exit code {ended.returncode}"
             except subprocess.TimeoutExpired:
                 cause = f"importing it does not end within {_LIMIT_IN_S} s"
-            # The first offer without an answer is the one that ended the process.
+            # The first plugin without an answer is the one that ended the process.
             findings.update(zip(waiting, [*map(json.loads, answers), {"problem": cause}], strict=False))
     return findings
 
@@ -65,9 +67,9 @@ def _environment() -> list[str]:
     return [sys.version, *sorted(path.name for folder in folders for path in folder.glob("*.dist-info"))]
 
 
-def _files(offer: Offer) -> list[tuple[str, int]]:
+def _files(plugin: PluginEntry) -> list[tuple[str, int]]:
     with suppress(ImportError, ValueError, OSError):
-        if spec := importlib.util.find_spec(offer.target.partition(":")[0].partition(".")[0]):
+        if spec := importlib.util.find_spec(plugin.target.partition(":")[0].partition(".")[0]):
             paths = [path for folder in spec.submodule_search_locations or [] for path in Path(folder).rglob("*.py")]
             return sorted((str(path), path.stat().st_mtime_ns) for path in paths or [Path(str(spec.origin))])
     return []

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 import click
 
+from drawbar.base.errors import ConfigError
 from drawbar.cli.failures import shown_once
 from drawbar.cli.launching import launch
-from drawbar.errors import ConfigError
 
 if TYPE_CHECKING:
-    from drawbar.build.assembly import Assembly
+    from drawbar.assembly.builder import Assembly
 
 _MODES = ["train", "evaluate", "inference"]
 _MODES_OF_OPTION = {
@@ -34,7 +34,7 @@ def _takes_config(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def _importing_for_good() -> Iterator[None]:
+def _importing_without_gc() -> Iterator[None]:
     """Modules stay to the end, yet a sixth of the time to import torch goes to searching them for garbage."""
     known, collecting = len(sys.modules), gc.isenabled()
     gc.disable()
@@ -55,11 +55,10 @@ def _assembled(config: str, overrides: Sequence[str], nproc: int | None = None) 
     if nproc is not None:
         launch(nproc)
 
-    with _importing_for_good():
-        from drawbar.build.assembly import Assembly
-        from drawbar.build.blueprint import Blueprint
+    with _importing_without_gc():
+        from drawbar.assembly.builder import Assembly
 
-    with closing(Assembly(Blueprint(*loaded))) as assembly, shown_once(assembly):
+    with closing(Assembly(*loaded)) as assembly, shown_once(assembly):
         yield assembly
 
 
@@ -67,9 +66,11 @@ def _assembled(config: str, overrides: Sequence[str], nproc: int | None = None) 
 @_takes_config
 @click.option("--mode", type=click.Choice(_MODES), default="train", show_default=True)
 @click.option("--nproc", type=click.IntRange(min=1), metavar="N", help="Run on N ranks of this machine.")
-@click.option("--stop-after", type=click.IntRange(min=1), metavar="STEP", help="Save and leave once this step is done.")
+@click.option("--stop-after", type=click.IntRange(min=1), metavar="STEP", help="Save and exit once this step is done.")
 @click.option("--accept-changes", is_flag=True, help="Resume although the run now computes something else.")
-@click.option("--checkpoint", metavar="STEP|best|URL|none", help="What to score with. By default the newest sound one.")
+@click.option(
+    "--checkpoint", metavar="STEP|best|URL|none", help="The weights to use. By default the newest valid checkpoint."
+)
 @click.option("--weights", metavar="NAME", help="The checkpoint's named weights, such as ema.")
 @click.option("--set", "sets", metavar="NAME", multiple=True, help="Only this validation set or inference source.")
 @click.option("--watch", is_flag=True, help="Evaluate each newest checkpoint of a running job, until the final one.")
@@ -85,19 +86,19 @@ def run(
     sets: Sequence[str],
     watch: bool,
 ) -> None:
-    """Train, evaluate or run inference. The same command goes on after a stop."""
+    """Train, evaluate or run inference. The same command resumes after a stop."""
     _refuse_options_of_other_modes(mode)
     if mode == "inference" and len(sets) > 1:
         raise ConfigError("can be given once for inference, since a job has one output", "--set")
     with _assembled(config, overrides, nproc) as assembly:
-        from drawbar.jobs import evaluating, predicting, training
+        from drawbar.jobs import evaluate, fit, predict
 
         if mode == "train":
-            training.fit(assembly, stop_after, accept_changes)
+            fit.fit(assembly, stop_after, accept_changes)
         elif mode == "evaluate":
-            evaluating.evaluate(assembly, checkpoint, weights, sets, watch)
+            evaluate.evaluate(assembly, checkpoint, weights, sets, watch)
         else:
-            predicting.predict(assembly, checkpoint, weights, sets[0] if sets else None)
+            predict.predict(assembly, checkpoint, weights, sets[0] if sets else None)
 
 
 def _refuse_options_of_other_modes(mode: str) -> None:
@@ -114,10 +115,11 @@ def _refuse_options_of_other_modes(mode: str) -> None:
 def check(config: str, overrides: Sequence[str], mode: str | None) -> None:
     """Print the resolved config and try one batch. Writes nothing."""
     with _assembled(config, overrides) as assembly:
-        from drawbar.jobs import checking
+        from drawbar.config.loading import config_yaml
+        from drawbar.jobs.check import check
 
-        click.echo(assembly.blueprint.config_yaml)
-        checking.check(assembly, mode)
+        click.echo(config_yaml(assembly.config, assembly.spec.origin))
+        check(assembly, mode)
 
 
 @click.command()
@@ -126,7 +128,7 @@ def check(config: str, overrides: Sequence[str], mode: str | None) -> None:
 def samples(config: str, overrides: Sequence[str], step: int) -> None:
     """List the samples that a step trains on, as JSON lines."""
     with _assembled(config, overrides) as assembly:
-        from drawbar.jobs.listing import samples_of
+        from drawbar.jobs.samples import samples_of
 
         for row in samples_of(assembly, step):
             click.echo(json.dumps(row))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
-from drawbar import registry
+from drawbar.base import registry
+from drawbar.base.errors import ConfigError
 from drawbar.cli.plugins import schema_text
-from drawbar.errors import ConfigError
 
 _SCHEMA = "drawbar.schema.json"
 _GROUPS = {kind: group for group, kind in registry.KINDS.items()}
@@ -46,12 +47,12 @@ def new_plugin(name: str, kind: str) -> None:
     NAME is what a config will call it. The new folder drawbar-NAME has a small working plugin of that kind, with its
     entry point, tests and tox.ini.
     """
-    from drawbar.cli.main import main
     from drawbar.scaffold.files import write_new
     from drawbar.scaffold.naming import free_names
     from drawbar.scaffold.plugin import plugin_files
 
-    names = free_names(_GROUPS[kind], name, main.commands)
+    root: Any = click.get_current_context().find_root().command
+    names = free_names(_GROUPS[kind], name, root.commands)
     if os.path.lexists(folder := Path(names.distribution)):
         raise ConfigError(f"nothing was written, since {folder} is already there. Move it, or choose another name.")
     write_new(folder, plugin_files(names))

@@ -14,8 +14,8 @@ import attrs
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from drawbar.base.errors import ConfigError, join_key, suggest
 from drawbar.config.parsing import MAX_BYTES, MAX_DEPTH
-from drawbar.errors import ConfigError, join_key, suggest
 
 MAX_REFERENCES = 2_000
 MAX_REFERENCES_IN_A_VALUE = 64

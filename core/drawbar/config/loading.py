@@ -9,9 +9,12 @@ from typing import Any
 
 import attrs
 
-from drawbar.config.interpolation import resolve
+from drawbar.base.naming import name_of
+from drawbar.config.interpolation import escape, resolve
 from drawbar.config.merging import Includes, apply_overrides
-from drawbar.config.schema import Config, Origin
+from drawbar.config.origin import Origin
+from drawbar.config.parsing import to_yaml
+from drawbar.config.schema import Config
 from drawbar.config.strict import structure
 
 
@@ -38,3 +41,23 @@ def structure_config(values: Mapping[str, Any], origin: Origin) -> Config:
     if config.training.save_dir is not None:
         return config
     return attrs.evolve(config, training=attrs.evolve(config.training, save_dir=f"runs/{origin.name}"))
+
+
+def config_yaml(config: Config, origin: Origin) -> str:
+    """The text of a run's config.yaml."""
+    written = {key: value for key, value in attrs.asdict(config, recurse=False).items() if value is not None}
+    shown = dict(origin.shown or escape(_described(written)))
+    # Only text can be a reference to the environment.
+    texts = {key: value for key, value in (shown.get("training") or {}).items() if isinstance(value, str)}
+    return to_yaml(shown | {"training": escape(_described(config.training)) | texts})
+
+
+def _described(value: Any) -> Any:
+    """Plain values, with a placeholder for each live object."""
+    if attrs.has(type(value)) and type(value).__module__.startswith(("drawbar.config", "drawbar.data")):
+        value = attrs.asdict(value, recurse=False)
+    if isinstance(value, dict):
+        return {key if type(key) is int else str(key): _described(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and len(value) <= 100:
+        return [_described(item) for item in value]
+    return value if type(value) in (type(None), bool, int, float, str) else f"<{name_of(value)}>"

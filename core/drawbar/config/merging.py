@@ -9,24 +9,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from drawbar import registry
+from drawbar.base import registry
+from drawbar.base.errors import ConfigError, join_key
 from drawbar.config.parsing import parse, read_file
-from drawbar.errors import ConfigError, join_key
 
 MAX_INCLUDES = 100
 
 _PRESET = "preset:"
-_NAMED_ENTRIES = ("callbacks", "train_data", "validation_data", "inference_data", "frozen", "metrics")
+_NAMED_ENTRIES = ("callbacks", "train_data", "validation_data", "inference_data", "frozen", "losses", "metrics")
 # Where a bare name is short for {use: name}. Elsewhere text is text, and a mapping replaces it.
 _COMPONENT_PATH = re.compile(
-    r"model|loss|mixer|optimizer|schedule|backend|precision|predict|optimizer\.groups\.[^.]+\.schedule"
-    r"|(frozen|callbacks)\.[^.]+|metrics\.[^.]+\.[^.]+"
+    r"model|loss|update|mixer|optimizer|schedule|backend|precision|predict|optimizer\.groups\.[^.]+\.schedule"
+    r"|(frozen|losses|callbacks)\.[^.]+|metrics\.[^.]+\.[^.]+"
     r"|(train|validation|inference)_data(\.[^.]+)?(\.map|\.collate|\.evaluate)?"
 )
 
 
 class Includes:
-    """Reads a config with all that it includes, and remembers the folders that they lie in."""
+    """Reads a config with all that it includes, and remembers the folders that they are in."""
 
     def __init__(self) -> None:
         self.folders: list[Path] = []
@@ -50,7 +50,7 @@ class Includes:
 
     def expand(self, content: dict[Any, Any], name: str, folder: Path, chain: tuple[str, ...]) -> dict[Any, Any]:
         if name in chain:
-            raise ConfigError(f"the includes form a circle: {' -> '.join([*chain, name])}")
+            raise ConfigError(f"the includes form a cycle: {' -> '.join([*chain, name])}")
         entries = content.pop("include", None) or []
         merged: dict[Any, Any] = {}
         for entry in entries if isinstance(entries, list) else [entries]:

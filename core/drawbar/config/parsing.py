@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import datetime
 import json
 import re
@@ -11,20 +10,15 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
-from drawbar.errors import ConfigError, suggest
+from drawbar.base.errors import ConfigError, suggest
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 _TOO_MANY = f"holds more than {MAX_VALUES:,} values, aliases expanded"
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
@@ -36,7 +30,8 @@ _SCALARS = {
     "float": rf"[-+]?(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)",
     "merge": r"<<",
 }
-_COMMON_SLIPS = [
+_COMMON_MISTAKES = [
+    (".yaml .json .toml", r"\x00", "has a NUL character; save the file as UTF-8"),
     (".yaml .json .toml", r"^```", "is a Markdown fence; remove it"),
     (".yaml .json .toml", r"\u00a0", "has a no-break space; replace it with a plain one"),
     (".yaml", r"^ *\t", "has a tab; indent with spaces, not tabs"),
@@ -72,9 +67,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key '{key.value}' stands twice", problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(problem=f"duplicate key '{key.value}'", problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
 
@@ -141,11 +134,8 @@ def to_yaml(tree: Any) -> str:
 
 
 def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding)
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
@@ -154,7 +144,7 @@ def _decode(data: bytes, path: Path) -> str:
 
 def _advice(text: str, suffix: str) -> str:
     """The likely cause of a syntax error, which parsers rarely name."""
-    for formats, pattern, cause in _COMMON_SLIPS:
+    for formats, pattern, cause in _COMMON_MISTAKES:
         if (suffix if suffix in (".json", ".toml") else ".yaml") in formats and (
             found := re.search(pattern, text, re.M)
         ):
@@ -167,7 +157,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
-            raise ValueError(f"the key '{key}' stands twice")
+            raise ValueError(f"duplicate key '{key}'")
         mapping[key] = value
     return mapping
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 import attrs
 
+from drawbar.base.errors import ConfigError
 from drawbar.config.strict import parameters_of, structure
-from drawbar.errors import ConfigError
 
 _POSITIVE = {"lowest": "above 0"}
 _NOT_NEGATIVE = {"lowest": "0"}
@@ -138,6 +137,10 @@ class Config:
     """Any `torch.nn.Module`."""
     loss: Any = None
     """From `(model, batch)` to a `drawbar.LossResult`, or to a mean over the samples."""
+    losses: Mapping[str, Any] | None = None
+    """Further losses by name, for an `update` rule that runs several."""
+    update: Any = None
+    """The update rule: which passes a step makes, and which groups it steps. By default `standard`."""
     frozen: Mapping[str, Any] | None = None
     """Helper modules by name, such as a teacher: kept in eval mode, and never trained or saved."""
     train_data: Any = None
@@ -172,15 +175,3 @@ class Config:
     """Your own facts that a resume must match, such as a tokenizer's version."""
     vars: Mapping[str, Any] | None = None
     """Free values to refer to, as in `${vars.width}`."""
-
-
-@attrs.frozen(kw_only=True)
-class Origin:
-    """What is known of a config beyond its values."""
-
-    name: str = "default"
-    folders: tuple[Path, ...] = ()
-    """Where modules are looked for first."""
-    shown: Mapping[str, Any] | None = None
-    """The config as it may be stored and printed."""
-    from_environment: Mapping[str, str] = attrs.Factory(dict)

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import attrs
 import cattrs
 
-from drawbar.errors import ConfigError, join_key, suggest
+from drawbar.base.errors import ConfigError, join_key, suggest
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ MAPPINGS = (dict, collections.abc.Mapping, collections.abc.MutableMapping)
 
 
 class _WrongType(ConfigError):
-    """The value as a whole is of another type, as opposed to a fault inside it."""
+    """The value as a whole is of another type, as opposed to an error inside it."""
 
 
 def structure(value: Any, annotation: Any, path: str = "") -> Any:
@@ -54,14 +54,14 @@ def parameters_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def check_options(
-    options: Mapping[Any, Any], parameters: Mapping[str, inspect.Parameter], beside: Sequence[str] = ()
+    options: Mapping[Any, Any], parameters: Mapping[str, inspect.Parameter], reserved: Sequence[str] = ()
 ) -> None:
-    """Refuse options that no parameter takes, and missing ones. `beside` are other keys that may have been meant."""
+    """Refuse options that no parameter takes, and missing ones. `reserved` are other keys that may have been meant."""
     named = named_parameters(parameters)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     for key in options:
         if key not in named and not (takes_any and isinstance(key, str)):
-            advice = suggest(key, [*named, *beside]) if named or beside else "This takes no options."
+            advice = suggest(key, [*named, *reserved]) if named or reserved else "This takes no options."
             raise ConfigError(f"unknown key. {advice}", str(key))
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in options:
@@ -83,7 +83,7 @@ def named_parameters(parameters: Mapping[str, inspect.Parameter]) -> dict[str, i
 
 
 def call_validated(factory: Callable[..., T], *arguments: Any, **options: Any) -> T:
-    """Call `factory`, and report the complaint of an attrs validator as a mistake in the config."""
+    """Call `factory`, and report the error of an attrs validator as a mistake in the config."""
     try:
         return factory(*arguments, **options)
     except (ValueError, TypeError) as error:
@@ -126,8 +126,8 @@ def _evaluate(annotation: Any, scopes: list[dict[str, Any]]) -> Any:
 def _wrong(value: Any, annotation: Any) -> _WrongType:
     shown = {dict: "a mapping", list: "a list", type(None): "null"}.get(type(value)) or repr(value)[:80]
     advice = ""
-    if isinstance(value, str) and annotation in (int, float, bool):
-        advice = ". Remove the quotes, or read a variable with ${oc.decode:${oc.env:NAME}}." * _reads_as_scalar(value)
+    if isinstance(value, str) and annotation in (int, float, bool) and _reads_as_scalar(value):
+        advice = ". Remove the quotes, or read a variable with ${oc.decode:${oc.env:NAME}}."
     elif annotation is str and isinstance(value, int | float):
         advice = ". Put it in quotes."
     return _WrongType(f"expected {describe(annotation)}, got {shown}{advice}")
@@ -180,7 +180,8 @@ def _union(value: Any, annotation: Any) -> Any:
         try:
             return structure(value, member)
         except ConfigError as error:
-            errors += [error] * (member is not type(None))
+            if member is not type(None):
+                errors.append(error)
     inside = [error for error in errors if not isinstance(error, _WrongType)]
     raise inside[0] if inside else errors[0] if len(errors) == 1 else _wrong(value, annotation)
 

@@ -7,127 +7,151 @@ import itertools
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from drawbar.data.feed import Feed
+from drawbar.base.errors import DrawbarError
+from drawbar.data.dummy_batches import DummyBatches
 from drawbar.data.plan import Cursor, Planner, Samples, span
-from drawbar.data.reading import Given, Key, MicroBatch
+from drawbar.data.reading import BatchPart, Given, Key
+from drawbar.data.source import BoundSource
 from drawbar.data.split import Splitter
-from drawbar.data.stand_ins import StandIns
 from drawbar.data.stream import Stream
 from drawbar.data.transfer import Transfer
 from drawbar.data.workers import Workers
-from drawbar.errors import DrawbarError
 
 _READS_AHEAD_PER_WORKER = 2
 
 _log = logging.getLogger("drawbar.data")
 
-Pending = list[Callable[[], MicroBatch]]
+Pending = list[Callable[[], BatchPart]]
 
 
 class Batch(NamedTuple):
     """This rank's share of one global batch."""
 
-    parts: list[MicroBatch]
+    parts: list[BatchPart]
     source: str | None
     """`None` if the batch mixes sources."""
 
 
-class Fetcher:
+class BatchFetcher:
     """Turns global batches into this rank's micro-batches, for training and evaluation alike."""
 
     def __init__(self, workers: Workers, splitter: Splitter, device: torch.device, in_step: bool) -> None:
-        self.workers, self.feeds = workers, workers.reader.feeds
+        self.workers, self.sources = workers, workers.reader.sources
+        self.current = Batch([], None)
+        """The batch that was last handed out."""
         self._splitter, self._on_cpu, self._in_step = splitter, device.type == "cpu", in_step
         self._transfer = Transfer(device)
-        self._stand_ins = StandIns(workers, splitter)
+        self._dummy_batches = DummyBatches(workers, splitter)
 
-    def start(self, samples: Samples, given: Given | None = None) -> Pending:
-        parts = self._splitter.split(samples)
+    @property
+    def source(self) -> str | None:
+        return self.current.source
+
+    @contextmanager
+    def keeping_current(self) -> Iterator[None]:
+        outer = self.current
+        try:
+            yield
+        finally:
+            self.current = outer
+
+    def start(self, samples: Samples, given: Given | None = None, accumulate: bool = True) -> Pending:
+        parts = self._splitter.split(samples, accumulate)
         if given is None:
             return [self.workers.submit("read", part) for part in parts]
         return [functools.partial(self.workers.reader.read, part, given) for part in parts]
 
     def finish(self, samples: Samples, pending: Pending, given: Given | None = None, training: bool = True) -> Batch:
         parts = [wait() for wait in pending]
-        unmixed = isinstance(samples.sources, str)
-        feed = self.feeds[str(samples.sources) if unmixed else samples.sources[0]]
+        unmixed = isinstance(samples.paths, str)
+        source = self.sources[str(samples.paths) if unmixed else samples.paths[0]]
         empty = [number for number, part in enumerate(parts) if not part.size]
-        # Ranks must run the model equally often. A lone process needs one pass, to take the step that ranks would.
+        # Ranks must run the model equally often. A single process needs one pass, to take the step that ranks would.
         if not self._in_step:
             empty = empty[:1] if len(empty) == len(parts) else []
         for number in empty:
-            data = self._stand_ins.from_step(parts, samples, given) if training and self._in_step else None
-            data = self._stand_ins.from_source(feed, samples) if data is None else data
+            data = self._dummy_batches.from_step(parts, samples, given) if training and self._in_step else None
+            data = self._dummy_batches.from_source(source, samples) if data is None else data
             parts[number] = parts[number]._replace(data=data)
-        if given and self._stand_ins.lacks(feed):
-            self._stand_ins.keep(feed, parts[0].data)
-        return Batch(parts, feed.name if unmixed else None)
+        if given and self._dummy_batches.lacks(source):
+            self._dummy_batches.keep(source, parts[0].data)
+        self.current = Batch(parts, source.name if unmixed else None)
+        return self.current
 
-    def on_device(self, part: MicroBatch) -> Any:
-        # A stand-in is used again, so the loss gets containers of its own.
+    def on_device(self, part: BatchPart) -> Any:
+        # A dummy batch is used again, so the loss gets containers of its own.
         return part.data if self._on_cpu and part.size else self._transfer(part.data)
 
-    def keys(self, batch: Batch) -> list[Key]:
+    def keys(self, parts: list[BatchPart]) -> list[Key]:
         return [
-            self.feeds[path].key(index) if key is None else key
-            for part in batch.parts
+            self.sources[path].key(index) if key is None else key
+            for part in parts
             for (path, _, index), key in zip(part.kept.rows(), part.keys or itertools.repeat(None), strict=False)
         ]
 
     def has_room(self, reads_under_way: int) -> bool:
         return reads_under_way < _READS_AHEAD_PER_WORKER * self.workers.count
 
-    def one_pass(self, feed: Feed, batch_size: int, most_batches: int | None = None, start: int = 0) -> Iterator[Batch]:
-        """Each sample of `feed` once from position `start`, in global batches of which the last may be short."""
-        if feed.iterable:
-            yield from itertools.islice(self._stream_pass(feed, batch_size, start), most_batches)
+    def one_pass(
+        self,
+        source: BoundSource,
+        batch_size: int,
+        max_batches: int | None = None,
+        start: int = 0,
+        accumulate: bool = True,
+    ) -> Iterator[Batch]:
+        """Each sample of `source` once from position `start`, in global batches of which the last may be short."""
+        if source.iterable:
+            yield from itertools.islice(self._stream_pass(source, batch_size, start, accumulate), max_batches)
             return
-        length = feed.length or 0
+        length = source.length or 0
         ahead: deque[tuple[Samples, Pending]] = deque()
-        for first in range(start, length, batch_size)[:most_batches]:
-            samples = span(feed, first, min(batch_size, length - first))
-            ahead.append((samples, self.start(samples)))
+        for first in range(start, length, batch_size)[:max_batches]:
+            samples = span(source, first, min(batch_size, length - first))
+            ahead.append((samples, self.start(samples, None, accumulate)))
             if not self.has_room((len(ahead) - 1) * len(ahead[0][1])):
                 yield self._finish_in_pass(*ahead.popleft())
         while ahead:
             yield self._finish_in_pass(*ahead.popleft())
 
-    def _stream_pass(self, feed: Feed, batch_size: int, start: int) -> Iterator[Batch]:
-        stream, position = Stream(feed), 0
+    def _stream_pass(self, source: BoundSource, batch_size: int, start: int, accumulate: bool) -> Iterator[Batch]:
+        stream, position = Stream(source), 0
         while position < start and (skipped := stream.take(min(batch_size, start - position), repeat=False)):
             position += len(skipped)
         while taken := stream.take(batch_size, repeat=False):
-            given = {(feed.path, position + number): sample for number, sample in enumerate(taken)}
-            samples = span(feed, position, len(taken))
-            yield self._finish_in_pass(samples, self.start(samples, given), given)
+            given = {(source.path, position + number): sample for number, sample in enumerate(taken)}
+            samples = span(source, position, len(taken))
+            yield self._finish_in_pass(samples, self.start(samples, given, accumulate), given)
             position += len(taken)
 
     def _finish_in_pass(self, samples: Samples, pending: Pending, given: Given | None = None) -> Batch:
-        """No step is owed here, so a stand-in is needed only to keep ranks in step."""
-        feed = self.feeds[str(samples.sources)]
-        if self._in_step and self._stand_ins.lacks(feed):
-            self._stand_ins.keep_whole(feed, samples, given)
-        if self._in_step and not self._stand_ins.lacks(feed):
+        """No optimizer step is taken here, so a dummy batch is needed only to keep ranks in step."""
+        source = self.sources[str(samples.paths)]
+        if self._in_step and self._dummy_batches.lacks(source):
+            self._dummy_batches.keep_whole(source, samples, given)
+        if self._in_step and not self._dummy_batches.lacks(source):
             return self.finish(samples, pending, given, training=False)
-        return Batch([wait() for wait in pending], feed.name)
+        self.current = Batch([wait() for wait in pending], source.name)
+        return self.current
 
 
 class Loader:
-    """The training data, step by step. Its state is the place consumed, however far it has read ahead."""
+    """The training data, step by step. Its state is the position consumed, however far it has read ahead."""
 
-    def __init__(self, planner: Planner, fetcher: Fetcher, last_step: int) -> None:
+    def __init__(self, planner: Planner, fetcher: BatchFetcher, last_step: int) -> None:
         self.planner, self.fetcher = planner, fetcher
         self.cursor = Cursor(0, {})
         self.dropped: Counter[str] = Counter()
         self._last_step = last_step
         self._ahead: deque[tuple[Samples, Pending, Cursor]] = deque()
-        self._streams = {feed.path: Stream(feed) for feed in planner.feeds.values() if feed.iterable}
-        self._unread: Counter[str] = Counter()  # the drops that were a read's doing, and not `map`'s
-        self._unsettled: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+        self._streams = {source.path: Stream(source) for source in planner.sources.values() if source.iterable}
+        self._unread: Counter[str] = Counter()  # the drops that came from a read, and not from `map`
+        self._unreduced: tuple[Counter[str], Counter[str]] = Counter(), Counter()
         self._warned: set[str] = set()
 
     def next(self) -> Batch:
@@ -145,23 +169,23 @@ class Loader:
         batch = self.fetcher.finish(samples, pending, given)
         for part in batch.parts:
             for path, index in part.dropped:
-                self._note_drop(self.fetcher.feeds[path], index)
+                self._count_drop(self.fetcher.sources[path], index)
             for path in part.unread:
-                self._unsettled[1][self.fetcher.feeds[path].name] += 1
+                self._unreduced[1][self.fetcher.sources[path].name] += 1
         return batch
 
-    def settle_drops(self, gather: Callable[[Any], list[Any]]) -> None:
+    def reduce_drops(self, gather: Callable[[Any], list[Any]]) -> None:
         """Add up what the ranks dropped since the last call."""
-        for dropped, unread in gather(self._unsettled):
+        for dropped, unread in gather(self._unreduced):
             self.dropped.update(dropped)
             self._unread.update(unread)
-        self._unsettled = Counter(), Counter()
-        for name, feed in self.planner.feeds.items():
-            if self._unread[name] and hasattr(feed.source, "check_drops"):
-                feed.source.check_drops(self._unread[name], self.cursor.consumed[name])
+        self._unreduced = Counter(), Counter()
+        for name, source in self.planner.sources.items():
+            if self._unread[name] and hasattr(source.dataset, "check_drops"):
+                source.dataset.check_drops(self._unread[name], self.cursor.consumed[name])
 
     def state_dict(self) -> dict[str, Any]:
-        streams = {self.fetcher.feeds[path].name: stream.state_dict() for path, stream in self._streams.items()}
+        streams = {self.fetcher.sources[path].name: stream.state_dict() for path, stream in self._streams.items()}
         return {
             **self.cursor._asdict(),
             "dropped": dict(self.dropped),
@@ -169,12 +193,12 @@ class Loader:
             "streams": streams,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], keep_carry: bool = True) -> None:
-        self.cursor = Cursor(state["step"], state["consumed"], state["carry"] if keep_carry else None)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.cursor = Cursor(state["step"], state["consumed"], state["carry"])
         self.dropped, self._unread = Counter(state["dropped"]), Counter(state["unread"])
         self._ahead.clear()
         for path, stream in self._streams.items():
-            if (name := self.fetcher.feeds[path].name) in state["streams"]:
+            if (name := self.fetcher.sources[path].name) in state["streams"]:
                 stream.load_state_dict(state["streams"][name])
 
     def _read_ahead(self, reads_per_step: int) -> None:
@@ -188,14 +212,14 @@ class Loader:
     def _take_from_streams(self, samples: Samples) -> Given:
         given: dict[tuple[str, int], Any] = {}
         for path, stream in self._streams.items():
-            places = [(source, position) for source, position, _ in samples.rows() if source == path]
+            places = [(path, position) for each, position, _ in samples.rows() if each == path]
             given.update(zip(places, stream.take(len(places)), strict=True))
         return given
 
-    def _note_drop(self, feed: Feed, index: int) -> None:
-        self._unsettled[0][feed.name] += 1
-        if feed.name not in self._warned:
-            self._warned.add(feed.name)
+    def _count_drop(self, source: BoundSource, index: int) -> None:
+        self._unreduced[0][source.name] += 1
+        if source.name not in self._warned:
+            self._warned.add(source.name)
             _log.warning(
-                "%s: sample %s was dropped. train/dropped_samples counts all drops.", feed.path, feed.key(index)
+                "%s: sample %s was dropped. train/dropped_samples counts all drops.", source.path, source.key(index)
             )

@@ -5,7 +5,6 @@ Stored runs depend on every constant here. Changing one changes which samples a 
 
 from __future__ import annotations
 
-import hashlib
 import math
 
 import numpy as np
@@ -16,12 +15,6 @@ _Words = NDArray[np.uint64]
 
 _ROUNDS = 8
 _SMALLEST_SIDE = 4  # narrower halves mix too little to shuffle a handful of samples evenly
-
-
-def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends on every part, and is the same in every process."""
-    text = "\0".join(map(str, parts)).encode("utf-8", "surrogatepass")
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
 
 
 def permute(offsets: ArrayLike, size: int, seed: int, epoch: ArrayLike = 0) -> Indices:

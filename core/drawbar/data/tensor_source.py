@@ -14,10 +14,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from drawbar.data.tree import leaves, map_leaves
-from drawbar.errors import ConfigError, DataError
-from drawbar.storage import Location
-from drawbar.tensor_bytes import bytes_of
+from drawbar.base.errors import ConfigError, DataError
+from drawbar.base.storage import Location
+from drawbar.base.tensor_bytes import bytes_of
+from drawbar.base.tree import leaves, map_leaves
 
 
 class TensorSource:
@@ -90,7 +90,7 @@ def _read(path: str) -> dict[str, Any]:
             return named
         raise ValueError("it holds more than arrays")
     except (safetensors.SafetensorError, zipfile.BadZipFile, ValueError) as error:
-        raise ConfigError(f"{path} is not a sound .safetensors or .npz file: {error}", "path") from None
+        raise ConfigError(f"{path} is not a valid .safetensors or .npz file: {error}", "path") from None
 
 
 def _as_tensor(leaf: Any) -> Tensor:

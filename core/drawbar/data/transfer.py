@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from drawbar.data.tree import map_leaves, to_device
+from drawbar.base.tree import map_leaves, to_device
 
 
 class Transfer:

@@ -29,9 +29,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drawbar.base.errors import ConfigError, DrawbarError
+from drawbar.base.tensor_bytes import bytes_of
 from drawbar.data.reading import Reader
-from drawbar.errors import ConfigError, DrawbarError
-from drawbar.tensor_bytes import bytes_of
 
 _LENGTH = struct.Struct("<Q")
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
@@ -234,14 +234,14 @@ def _packed_for_spawning(reader: Reader) -> _Message:
     try:
         return _pack(reader)
     except Exception:
-        for feed in reader.feeds.values():
-            for key, part in {"": feed.source, ".map": feed.map, ".collate": feed.collate}.items():
+        for source in reader.sources.values():
+            for key, part in {"": source.dataset, ".map": source.map, ".collate": source.collate}.items():
                 try:
                     _pack(part)
                 except Exception as cause:
                     advice = "Define it at the top level of a module, or set training.num_workers to 0."
                     fault = f"cannot be pickled for the workers, which are spawned on this system ({cause})"
-                    raise ConfigError(f"{fault}. {advice}", feed.path + key) from None
+                    raise ConfigError(f"{fault}. {advice}", source.path + key) from None
         raise
 
 

@@ -9,17 +9,17 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, NamedTuple, cast
 
 import attrs
 
-from drawbar.checkpoint.signature import Signature
-from drawbar.errors import ConfigError, DataError, DrawbarError
+from drawbar.base import lock
+from drawbar.base.errors import ConfigError, DataError, DrawbarError
+from drawbar.base.storage import Location, writing
+from drawbar.components.signature import Signature
+from drawbar.components.spec import ComponentSpec
 from drawbar.inference.rows import Row
-from drawbar.inference.settings import OutputRecipe
 from drawbar.inference.writers import Writer
-from drawbar.rundir import lock
-from drawbar.storage import Location, writing
 
 FORMAT_VERSION = 1
 RECORD = "_inference.json"
@@ -27,6 +27,14 @@ RECORD = "_inference.json"
 _PART = re.compile(r"part-\d{6,}\..+")
 _PART_BYTES, _PART_IN_S = 256 * 2**20, 300.0
 _CHUNK = 8 * 2**20
+
+
+class OutputSpec(NamedTuple):
+    location: Location
+    is_folder: bool
+    """Whether the path was written as one, with a slash at its end."""
+    writer: ComponentSpec
+    rows_per_part: int | None
 
 
 @attrs.define(kw_only=True)
@@ -44,11 +52,11 @@ class Record:
 class Output:
     """Only rank 0 writes. A part counts once the record names it, so a kill loses at most the part under way."""
 
-    def __init__(self, recipe: OutputRecipe, writer: Writer) -> None:
-        self.location, self._rows_per_part, self._writer = recipe.location, recipe.rows_per_part, writer
+    def __init__(self, spec: OutputSpec, writer: Writer) -> None:
+        self.location, self._rows_per_part, self._writer = spec.location, spec.rows_per_part, writer
         if not isinstance(suffix := getattr(writer, "suffix", None), str) or not re.fullmatch(r"\.[^/]+", suffix):
             raise ConfigError(f'a writer needs a `suffix` such as ".jsonl", got {suffix!r}', "output")
-        self._is_file = not recipe.is_folder and self.location.name.lower().endswith(suffix.lower())
+        self._is_file = not spec.is_folder and self.location.name.lower().endswith(suffix.lower())
         if self._is_file and not hasattr(writer, "join"):
             raise ConfigError(f"this writer makes a folder of {suffix} files, not one. Name a folder.", "output")
         self._folder = self.location
@@ -67,7 +75,7 @@ class Output:
             self._lock.release()
 
     def begin(self, signature: Signature) -> None:
-        """Go on from the record, or start afresh if none of its rows are left."""
+        """Resume from the record, or start afresh if none of its rows are left."""
         record, names = self._read_record(), self._folder.names()
         joined = self._is_file and self.location.exists()
         if record is None or not (joined or any(self._part(n).name in names for n in range(len(record.part_bytes)))):
@@ -149,8 +157,8 @@ class Output:
     def _check_parts(self, names: list[str]) -> None:
         for number, size in enumerate(self.record.part_bytes):
             if (part := self._part(number)).name not in names or part.size() != size:
-                fault = "is not as it was written" if part.name in names else "is missing"
-                raise DataError(f"{part} {fault}. Put it back, or remove {self._folder} to start over.")
+                problem = "is not as it was written" if part.name in names else "is missing"
+                raise DataError(f"{part} {problem}. Put it back, or remove {self._folder} to start over.")
 
     def _remove_parts(self, keep: int) -> None:
         kept = {self._part(number).name for number in range(keep)}

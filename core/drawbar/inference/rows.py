@@ -1,21 +1,15 @@
-"""Runs `predict` on a batch, and cuts what it returns into one row for each sample."""
+"""Cuts what `predict` returns into one row for each sample."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from drawbar.data.loader import Batch, Fetcher
-from drawbar.data.reading import MicroBatch
-from drawbar.engine.forward import Forward
-from drawbar.errors import ConfigError, join_key
-from drawbar.loss import LossContext
+from drawbar.base.errors import ConfigError, join_key
 
 KEY = "__key__"
 
@@ -26,58 +20,11 @@ class Row(NamedTuple):
     fields: dict[str, Any]
 
 
-class Predictor:
-    def __init__(self, function: Any, forward: Forward, fetcher: Fetcher) -> None:
-        self._function, self._forward, self._fetcher = function, forward, fetcher
-        self._wants_context = _check_function(function)
-        if isinstance(function, nn.Module):
-            function.to(forward.ranks.device).eval()
-
-    def rows(self, batch: Batch, step: int) -> list[Row]:
-        """All ranks call this. Rank 0 gets the rows of the whole global batch in source order, and the others none."""
-        ranks, blocks = self._forward.ranks, []
-        for part in batch.parts:
-            if part.data is None:
-                continue
-            keys = self._keys(part, batch) if part.size else []  # first: `predict` may change the batch
-            returned = self._forward.run(self._bound(part, step, batch.source), self._fetcher.on_device(part))
-            if part.size:
-                blocks.append((part.kept.positions.tolist(), _columns(returned, keys)))
-        if ranks.world_size > 1:
-            blocks = [block for each in ranks.gather(blocks) for block in each]
-        if ranks.rank:
-            return []
-        rows = [row for positions, columns in blocks for row in map(Row, positions, _split(columns, len(positions)))]
-        return sorted(rows, key=lambda row: row.position)
-
-    def _bound(self, part: MicroBatch, step: int, source: str | None) -> Callable[[nn.Module, Any], Any]:
-        if not self._wants_context:
-            return self._function  # type: ignore[no-any-return]
-        all_gather = functools.partial(self._forward.ranks.join_rows, stand_in=not part.size)
-        frozen = self._forward.frozen
-        context = LossContext(step=step, training=False, source=source, frozen=frozen, all_gather=all_gather)
-        return functools.partial(self._function, context=context)
-
-    def _keys(self, part: MicroBatch, batch: Batch) -> Any:
-        if part.keys is None and isinstance(part.data, Mapping) and KEY in part.data:  # it was read as a whole batch
-            return part.data[KEY]
-        return self._fetcher.keys(batch._replace(parts=[part]))
+def to_rows(positions: list[int], columns: dict[str, Any]) -> list[Row]:
+    return list(map(Row, positions, _split(columns, len(positions))))
 
 
-def _check_function(function: Any) -> bool:
-    """Refuse what cannot be `predict`, and say whether it names `context`."""
-    if not callable(function):
-        raise ConfigError(f"expected a function of (model, batch), got a {type(function).__name__}", "predict")
-    signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
-    wants_context = "context" in signature.parameters
-    try:
-        signature.bind(None, None, **({"context": None} if wants_context else {}))
-    except TypeError:
-        raise ConfigError(f"must take (model, batch) or (model, batch, context), not {signature}", "predict") from None
-    return wants_context
-
-
-def _columns(returned: Any, keys: Any) -> dict[str, Any]:
+def to_columns(returned: Any, keys: Any) -> dict[str, Any]:
     """Only tensors on the CPU and JSON values, which can pass between ranks."""
     if not isinstance(returned, Mapping):
         found = "None" if returned is None else f"a {type(returned).__name__}"

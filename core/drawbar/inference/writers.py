@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
-from drawbar.errors import ConfigError
+from drawbar.base.errors import ConfigError
 
 
 class Writer(Protocol):

@@ -1,72 +1,63 @@
-"""Finds a loss, or a figure of it, that would depend on accumulation and the number of ranks."""
+"""Finds a loss, or a metric of it, that would depend on accumulation and the number of ranks."""
 
 from __future__ import annotations
 
-import logging
 import math
 
-from drawbar import rng
-from drawbar.checkpoint.codec import to_bytes
+import torch
+
+from drawbar.base import rng
+from drawbar.base.codec import to_bytes
 from drawbar.data.plan import Cursor, Samples
-from drawbar.engine.loop import Loop
-from drawbar.engine.window import Window
+from drawbar.train.accumulator import MetricAccumulator
+from drawbar.train.loop import Loop
+from drawbar.train.model_runner import MAIN_LOSS
+from drawbar.train.run import Job
 
 LOSS_ADVICE = (
     "The result would depend on accumulation and the number of ranks. Return LossResult(total=the sum, weight=what it "
     "sums over), or set `couples_samples = True` on a loss that compares samples."
 )
 _METRIC_ADVICE = "It would be logged wrong. Give a sum over the loss's weight, or a (sum, weight) pair, and not a mean."
-_log = logging.getLogger("drawbar")
 
 
-def try_split(loop: Loop) -> str:
-    verdict, complaints = compare_split(loop)
-    for complaint in complaints:
-        _log.warning("%s", complaint)
-    return verdict
-
-
-def compare_split(loop: Loop) -> tuple[str, list[str]]:
-    """Whether the figures of a micro-batch equal those of two uneven parts of it, and a complaint for each unequal."""
-    state, planner = loop.state, loop.loader.planner
-    if getattr(state.forward.loss, "couples_samples", False):
+def compare_split(loop: Loop, path: str = MAIN_LOSS) -> tuple[str, list[str]]:
+    """Whether a micro-batch has the same metrics whole and in two uneven parts, and a message for each that differs."""
+    job, planner = loop.job, loop.loader.planner
+    if getattr(job.runner.losses[path], "couples_samples", False):
         return "no, and it says so: it couples samples", []
     planned = planner.plan(Cursor(0, {}))
-    size = -(-planner.batch_size // state.config.training.gradient_accumulation)
+    size = -(-planner.batch_size // job.config.training.gradient_accumulation)
     if planned is None or size < 2:
         return "not checked: a micro-batch has one sample", []
-    samples = planned[0].select(slice(size))
-    if any(feed.iterable for feed in planner.feeds.values()):
+    if any(source.iterable for source in planner.sources.values()):
         return "not checked: the source is iterable", []
-    cut = max(size // 3, 1)
-    with state.forward.evaluating(0):
-        before = to_bytes(rng.state_dict(state.forward.ranks.device))
-        whole = means_of(loop, [samples])
-        if to_bytes(rng.state_dict(state.forward.ranks.device)) != before:
+    samples, cut = planned[0].select(slice(size)), max(size // 3, 1)
+    generators = rng.TrainingRNG(job.runner.mesh.device, int)
+    with job.runner.evaluating(0):
+        before = to_bytes(generators.rank_state_dict())
+        whole = means_of(job, [samples], path)
+        if to_bytes(generators.rank_state_dict()) != before:
             return "not checked: the loss draws random numbers", []
-        split = means_of(loop, [samples.select(slice(cut)), samples.select(slice(cut, None))])
-    narrow = state.config.precision is not None or any(p.element_size() < 4 for p in loop.optimization.parameters)
+        split = means_of(job, [samples.select(slice(cut)), samples.select(slice(cut, None))], path)
     if math.isnan(whole.get("loss", math.nan)):
         return "not checked: the loss is undefined on the first batch", []
-    differing = [
-        name
-        for name, value in whole.items()
-        if not math.isnan(value)
-        and not math.isclose(value, split.get(name, math.nan), rel_tol=2e-2 if narrow else 1e-4, abs_tol=1e-7)
-    ]
-    complaints = []
-    for name in differing:
-        what, advice = ("loss", LOSS_ADVICE) if name == "loss" else (f"metric '{name}' of the loss", _METRIC_ADVICE)
-        figures = f"{whole[name]:.6g} whole, {split.get(name, math.nan):.6g} in two parts"
-        complaints.append(f"The {what} does not add up over a split batch: {figures}. {advice}")
-    return "NO: see the warning" if differing else "yes", complaints
+    narrow = job.config.precision is not None or any(each.element_size() < 4 for each in loop.optimizers.parameters)
+    problems = []
+    for name, value in whole.items():
+        other = split.get(name, math.nan)
+        if not math.isnan(value) and not math.isclose(value, other, rel_tol=2e-2 if narrow else 1e-4, abs_tol=1e-7):
+            what, advice = (path, LOSS_ADVICE) if name == "loss" else (f"metric '{name}' of the {path}", _METRIC_ADVICE)
+            values = f"{value:.6g} whole, {other:.6g} in two parts"
+            problems.append(f"The {what} does not add up over a split batch: {values}. {advice}")
+    return "NO: see the warning" if problems else "yes", problems
 
 
-def means_of(loop: Loop, parts: list[Samples]) -> dict[str, float]:
-    state, window = loop.state, Window()
+def means_of(job: Job, parts: list[Samples], path: str = MAIN_LOSS) -> dict[str, float]:
+    sums, fetcher = MetricAccumulator(), job.fetcher
     for samples in parts:
-        part = state.fetcher.workers.submit("read", samples)()
-        if part.size:
-            source = state.fetcher.feeds[samples.sources].name if isinstance(samples.sources, str) else None
-            window.add_result("", state.forward.run_loss(state.fetcher.on_device(part), part.size, 0, False, source)[1])
-    return window.close(lambda own: [own])
+        if (part := fetcher.workers.submit("read", samples)()).size:
+            source = fetcher.sources[samples.paths].name if isinstance(samples.paths, str) else None
+            with torch.enable_grad():  # a gradient penalty needs it
+                sums.add_result("", job.runner.run_loss(path, fetcher.on_device(part), part.size, 0, False, source)[1])
+    return sums.compute(lambda own: [own])

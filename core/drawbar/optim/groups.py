@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,76 +11,78 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from drawbar.components import Catalog, Recipe
+from drawbar.base.errors import ConfigError, abridge, suggest
+from drawbar.base.naming import names_by_tensor, plain_name
+from drawbar.base.protocols import Schedule
+from drawbar.components.spec import ComponentSpec, Resolver
 from drawbar.config.strict import structure
-from drawbar.errors import ConfigError, abridge, suggest
-from drawbar.naming import names_by_tensor, plain_name
-from drawbar.optim.optimization import DEFAULT_GROUP, Optimization
+from drawbar.optim.container import DEFAULT_GROUP, Optimizers
+from drawbar.optim.optimizers import is_sharded
 
 
 @attrs.frozen
 class _Group:
     name: str
     patterns: list[str]
-    optimizer: Recipe
+    optimizer: ComponentSpec
     """The group's own optimizer, or the main one with the group's options on top."""
     shares_main: bool
-    schedule: Recipe | None
+    schedule: ComponentSpec | None
 
 
-class OptimizerRecipe:
+class OptimizerSpec:
     """Checked when it is made, and built once the parameters exist."""
 
-    def __init__(self, catalog: Catalog, optimizer: Any, schedule: Any) -> None:
+    def __init__(self, resolver: Resolver, optimizer: Any, schedule: Any) -> None:
         entry = {} if optimizer is None else optimizer
         entry = {"use": entry} if isinstance(entry, str) or callable(entry) else entry
         groups = {}
         if isinstance(entry, dict):
             entry = dict(entry)
             groups = structure(entry.pop("groups", None) or {}, dict[str, dict[str, Any] | None], "optimizer.groups")
-        self._main = catalog.prepare(entry, "optimizers", "optimizer", use="adamw", passed=1, beside=["groups"])
-        self._schedule = _prepare_schedule(catalog, schedule, "schedule")
+        self._main = resolver.resolve(entry, "optimizers", "optimizer", use="adamw", passed=1, reserved=["groups"])
+        self._schedule = _resolve_schedule(resolver, schedule, "schedule")
         self._groups = [
-            self._prepare_group(catalog, entry, name, group) for name, group in groups.items() if group is not None
+            self._resolve_group(resolver, entry, name, group) for name, group in groups.items() if group is not None
         ]
 
-    def recipes(self) -> Iterator[Recipe]:
+    def specs(self, total_steps: int) -> Iterator[ComponentSpec]:
         yield self._main
         yield from (group.optimizer for group in self._groups)
-        yield from self.schedules()
+        yield from self.schedules(total_steps)
+
+    def schedules(self, total_steps: int) -> list[ComponentSpec]:
+        specs = (self._schedule, *(group.schedule for group in self._groups))
+        return [spec.with_defaults(total_steps=total_steps) for spec in specs if spec]
 
     def patterns(self) -> dict[str, list[str]]:
         return {group.name: group.patterns for group in self._groups}
 
-    def build(self, model: nn.Module, total_steps: int) -> Optimization:
-        schedules = {recipe: _build_schedule(recipe, total_steps) for recipe in self.schedules()}
-        by_group = {group.name: group.schedule or self._schedule for group in self._groups}
-        by_group[DEFAULT_GROUP] = self._schedule
-        optimizers = [self._given(model)] if self._main.call is None else self._build_optimizers(model)
-        return Optimization(optimizers, {name: schedules[r] if r else None for name, r in by_group.items()}, model)
+    def build(self, model: nn.Module, by_path: Mapping[str, Schedule]) -> Optimizers:
+        """`by_path` has what was built from `schedules`."""
+        by_group = {group.name: by_path[group.schedule.path] for group in self._groups if group.schedule}
+        optimizers = [self._given(model)] if self._main.factory is None else self._build_optimizers(model)
+        return Optimizers(optimizers, by_group | {DEFAULT_GROUP: by_path.get("schedule")}, model)
 
-    def schedules(self) -> list[Recipe]:
-        return [recipe for recipe in (self._schedule, *(group.schedule for group in self._groups)) if recipe]
-
-    def _prepare_group(self, catalog: Catalog, main: dict[str, Any], name: str, entry: dict[str, Any]) -> _Group:
+    def _resolve_group(self, resolver: Resolver, main: dict[str, Any], name: str, entry: dict[str, Any]) -> _Group:
         path, entry = f"optimizer.groups.{name}", dict(entry)
         if name == DEFAULT_GROUP:
             raise ConfigError("is the name of the parameters that no group takes. Choose another.", path)
         patterns = structure(entry.pop("match", name), str | list[str], f"{path}.match")
-        schedule = _prepare_schedule(catalog, entry.pop("schedule", None), f"{path}.schedule")
+        schedule = _resolve_schedule(resolver, entry.pop("schedule", None), f"{path}.schedule")
         shares_main = "use" not in entry
-        optimizer = catalog.prepare(
+        optimizer = resolver.resolve(
             main | entry if shares_main else entry,
             "optimizers",
             path,
             use="adamw",
             passed=1,
-            beside=["match", "schedule"],
+            reserved=["match", "schedule"],
         )
         return _Group(name, [patterns] if isinstance(patterns, str) else patterns, optimizer, shares_main, schedule)
 
     def _given(self, model: nn.Module) -> Optimizer:
-        optimizer = self._main.build()
+        optimizer = self._main.build().instance
         if not isinstance(optimizer, Optimizer):
             raise ConfigError(f"expected an optimizer or its name, got a {type(optimizer).__name__}", "optimizer")
         known = names_by_tensor(model)
@@ -97,7 +99,7 @@ class OptimizerRecipe:
         for group in self._groups:
             members = _torch_group(group.name, _take_matches(group, left, model), sparse)
             if group.shares_main:
-                options = group.optimizer.build_options()
+                options = group.optimizer.build_options()[0]
                 shared.append(members | {key: options[key] for key in _own_keys(group.optimizer, self._main)})
                 _call(group.optimizer, [dict(members)])  # torch checks the options of an optimizer, not of a group
             else:
@@ -107,7 +109,7 @@ class OptimizerRecipe:
         return (_call(self._main, shared) if shared else []) + optimizers
 
 
-def _own_keys(group: Recipe, main: Recipe) -> list[str]:
+def _own_keys(group: ComponentSpec, main: ComponentSpec) -> list[str]:
     return [key for key, value in group.options.items() if key not in main.options or value != main.options[key]]
 
 
@@ -135,28 +137,23 @@ def _take_matches(group: _Group, left: dict[Any, list[str]], model: nn.Module) -
     return taken
 
 
-def _call(recipe: Recipe, groups: list[dict[str, Any]]) -> list[Optimizer]:
+def _call(spec: ComponentSpec, groups: list[dict[str, Any]]) -> list[Optimizer]:
     try:
-        built = recipe.build(groups)
+        built = spec.build(groups).instance
     except ValueError as error:  # how optimizers report an option that is out of range
-        raise ConfigError(str(error), recipe.path) from None
+        raise ConfigError(str(error), spec.path) from None
     optimizers = built if isinstance(built, list) else [built]
     if not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
-        raise ConfigError(f"'{recipe.use}' gave a {type(built).__name__}, not an optimizer", recipe.path)
-    if any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
-        raise ConfigError("needs to run the loss several times a step, which Drawbar does not do", recipe.path)
+        raise ConfigError(f"'{spec.use}' gave a {type(built).__name__}, not an optimizer", spec.path)
+    if is_sharded(groups) and isinstance(optimizers[0], LBFGS):
+        from drawbar.optim import sharded  # importing torch's sharded tensors takes a second
+
+        return [sharded.LBFGS(optimizers[0])]
     return optimizers
 
 
-def _prepare_schedule(catalog: Catalog, entry: Any, path: str) -> Recipe | None:
+def _resolve_schedule(resolver: Resolver, entry: Any, path: str) -> ComponentSpec | None:
     use = entry.get("use") if isinstance(entry, dict) else entry
     if isinstance(use, LRScheduler) or "torch.optim.lr_scheduler" in str(use):
         raise ConfigError("is a torch scheduler. Give a name, or a function from the step to a factor.", path)
-    return None if entry is None else catalog.prepare(entry, "schedules", path, provided=["total_steps"])
-
-
-def _build_schedule(recipe: Recipe, total_steps: int) -> Any:
-    schedule = recipe.build(total_steps=total_steps)
-    if not callable(schedule):
-        raise ConfigError(f"expected a function of the step, got a {type(schedule).__name__}", recipe.path)
-    return schedule
+    return None if entry is None else resolver.resolve(entry, "schedules", path, provided=["total_steps"])

@@ -49,7 +49,7 @@ def sgd(
     # The fused kernel fails if one parameter gets its first gradient later than the others. Momentum that starts at
     # zero avoids that, and is the same as none unless it is dampened. It takes no sharded tensors.
     dampened = any(group.get("dampening", dampening) for group in groups)
-    fusing = _fusing(groups, False if fused is None and (dampened or _is_sharded(groups)) else fused)
+    fusing = _fusing(groups, False if fused is None and (dampened or is_sharded(groups)) else fused)
     optimizer = torch.optim.SGD(groups, lr, momentum, dampening, weight_decay, nesterov, fused=fusing)
     for group in optimizer.param_groups:
         if fusing and group["momentum"] and not dampened:
@@ -80,17 +80,17 @@ def muon(
     if matrices:
         options: dict[str, Any] = {"ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
         kind = torch.optim.Muon
-        if _is_sharded(matrices):
-            from drawbar.optim import sharded_muon  # importing torch's sharded tensors takes a second
+        if is_sharded(matrices):
+            from drawbar.optim import sharded  # importing torch's sharded tensors takes a second
 
-            kind = sharded_muon.Muon
+            kind = sharded.Muon
         optimizers.append(kind(matrices, lr, weight_decay, momentum, nesterov, **options))
     if others:
         optimizers.append(adamw(others, lr, weight_decay=weight_decay))
     return optimizers
 
 
-def _is_sharded(groups: Groups) -> bool:
+def is_sharded(groups: Groups) -> bool:
     return any(hasattr(parameter, "device_mesh") for group in groups for parameter in group["params"])
 
 

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 from attrs.validators import deep_mapping, ge, gt
 
-from drawbar.errors import ConfigError
+from drawbar.base.errors import ConfigError
 
 
 @attrs.frozen(kw_only=True)

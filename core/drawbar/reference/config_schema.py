@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from drawbar.base.registry import KINDS, PluginEntry
 from drawbar.config.schema import Config
 from drawbar.config.strict import parameters_of
 from drawbar.reference.options import options_of
 from drawbar.reference.value_schema import Schema, any_of, ref, value_schema
-from drawbar.registry import KINDS, Offer
 
 _NULL = {"type": "null"}
 _CODE = {
@@ -60,7 +60,7 @@ _OUTPUT_KEYS = {
     "path": _key("The URL of a file, or of a folder with a slash at its end.", {"type": "string"}),
     "rows_per_part": _key("The rows of each part that is committed as a whole.", {"type": "integer", "minimum": 1}),
 }
-# Each place where a component stands: its kind, and the keys that Drawbar takes for itself there.
+# Each place for a component: its kind, and the keys that Drawbar takes for itself there.
 _PLACES: dict[str, tuple[str, Schema]] = {
     **{kind: (kind, {}) for kind in KINDS if kind not in ("presets", "commands")},
     "function": ("", {}),
@@ -72,24 +72,24 @@ _PLACES: dict[str, tuple[str, Schema]] = {
 }
 
 
-def keys_beside(kind: str) -> list[str]:
+def reserved_keys(kind: str) -> list[str]:
     """Those that every component of a kind takes, besides its own options."""
     return list(_PLACES.get(kind, ("", {}))[1])
 
 
-def config_schema(installed: Mapping[Offer, Mapping[str, Any]]) -> Schema:
-    """Each offer comes with its "doc" and the "schema" of its options, or else with a "problem"."""
+def config_schema(installed: Mapping[PluginEntry, Mapping[str, Any]]) -> Schema:
+    """Each plugin comes with its "doc" and the "schema" of its options, or else with a "problem"."""
     named = {
-        kind: {offer.name: facts for offer, facts in installed.items() if offer.kind == kind} for kind in ("", *KINDS)
+        kind: {plugin.name: info for plugin, info in installed.items() if plugin.kind == kind} for kind in ("", *KINDS)
     }
     definitions: Schema = {
         "reference": _REFERENCE,
         "computed": any_of(ref("reference"), {"type": "object", "required": ["use"]}),
     }
-    for place, (kind, beside) in _PLACES.items():
-        definitions[place] = _component(place, named[kind], beside)
-        for name, facts in named[kind].items():
-            definitions[f"{place}.{name}"] = _options(facts, beside)
+    for place, (kind, reserved) in _PLACES.items():
+        definitions[place] = _component(place, named[kind], reserved)
+        for name, info in named[kind].items():
+            definitions[f"{place}.{name}"] = _options(info, reserved)
     components = _top_level(named)
     keys = {
         option.name: _key(option.doc, components.get(option.name) or value_schema(option.annotation, "reference"))
@@ -111,6 +111,8 @@ def _top_level(named: Mapping[str, Mapping[str, Any]]) -> Schema:
     return {
         "model": ref("models"),
         "loss": ref("losses"),
+        "losses": _by_name(ref("losses")),
+        "update": ref("updates"),
         "frozen": _by_name(ref("models")),
         "train_data": _data("sources"),
         "mixer": ref("mixers"),
@@ -137,7 +139,7 @@ def _of_a_whole_file(named: Mapping[str, Mapping[str, Any]]) -> Schema:
     }
     sources = {"if": with_use, "else": {"additionalProperties": any_of(ref("sources"), _NULL) | with_use}}
     return {
-        **dict.fromkeys(["model", "loss", "mixer", "schedule", "backend", "precision", "predict"], with_use),
+        **dict.fromkeys(["model", "loss", "update", "mixer", "schedule", "backend", "precision", "predict"], with_use),
         **dict.fromkeys(["train_data", "inference_data"], sources),
         "optimizer": {"if": with_use, "else": ref("optimizers.adamw")} if "adamw" in named["optimizers"] else {},
         "callbacks": keyed["callbacks"],
@@ -145,10 +147,10 @@ def _of_a_whole_file(named: Mapping[str, Mapping[str, Any]]) -> Schema:
     }
 
 
-def _component(place: str, named: Mapping[str, Any], beside: Schema) -> Schema:
+def _component(place: str, named: Mapping[str, Any], reserved: Schema) -> Schema:
     names = [{"enum": list(named), "enumDescriptions": [*map(_summary, named.values())]}] if named else []
     use = any_of(*names, _CODE, ref("reference"))
-    mapping = {"type": "object", "properties": {"use": {"description": _USE} | use, "options": _OPTIONS, **beside}}
+    mapping = {"type": "object", "properties": {"use": {"description": _USE} | use, "options": _OPTIONS, **reserved}}
     chosen = [
         {"if": {"properties": {"use": {"const": name}}, "required": ["use"]}, "then": ref(f"{place}.{name}")}
         for name in named
@@ -156,10 +158,10 @@ def _component(place: str, named: Mapping[str, Any], beside: Schema) -> Schema:
     return any_of(mapping | ({"allOf": chosen} if chosen else {}), use)
 
 
-def _options(facts: Mapping[str, Any], beside: Schema) -> Schema:
+def _options(info: Mapping[str, Any], reserved: Schema) -> Schema:
     """Those of a plugin that does not load are unknown, and so are not checked."""
-    own = facts.get("schema", {"properties": {}})
-    return {**own, "properties": {**own["properties"], **{key: {} for key in ("use", "options", *beside)}}}
+    own = info.get("schema", {"properties": {}})
+    return {**own, "properties": {**own["properties"], **{key: {} for key in ("use", "options", *reserved)}}}
 
 
 def _by_name(entry: Schema) -> Schema:
@@ -168,8 +170,8 @@ def _by_name(entry: Schema) -> Schema:
 
 def _named_by_key(kind: str, named: Mapping[str, Any]) -> Schema:
     entries = {
-        name: _key(_summary(facts), ref(kind)) | {"if": {"required": ["use"]}, "else": ref(f"{kind}.{name}")}
-        for name, facts in named.items()
+        name: _key(_summary(info), ref(kind)) | {"if": {"required": ["use"]}, "else": ref(f"{kind}.{name}")}
+        for name, info in named.items()
     }
     return _by_name(ref(kind)) | {"properties": entries}
 
@@ -184,10 +186,10 @@ def _data(place: str) -> Schema:
 def _include(presets: Mapping[str, Any]) -> Schema:
     names = {"enum": [f"preset:{name}" for name in presets], "enumDescriptions": [*map(_summary, presets.values())]}
     path = {"type": "string", "pattern": "^(?!preset:)", "patternErrorMessage": "There is no such preset installed."}
-    entry = any_of(*[names] * bool(presets), path)
+    entry = any_of(names, path) if presets else any_of(path)
     description = "Files and `preset:NAME` entries, merged in order before this file."
     return {"description": description} | any_of({"type": "array", "items": entry}, entry, _NULL)
 
 
-def _summary(facts: Mapping[str, Any]) -> str:
-    return str(f"BROKEN: {facts['problem']}" if facts.get("problem") else facts["doc"])
+def _summary(info: Mapping[str, Any]) -> str:
+    return str(f"BROKEN: {info['problem']}" if info.get("problem") else info["doc"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from drawbar.registry import KINDS
+from drawbar.base.registry import KINDS
 
 # `use` is the name, in a mapping with the options if there are any.
 _FORMS = {
@@ -19,6 +19,8 @@ _FORMS = {
 
 
 def usage(kind: str, name: str, required: Iterable[str] = ()) -> str:
-    options = ["path: predictions/"] * (kind == "writers") + [f"{option}: ..." for option in required]
+    options = [f"{option}: ..." for option in required]
+    if kind == "writers":
+        options.insert(0, "path: predictions/")
     use = f"{{{', '.join([f'use: {name}', *options])}}}" if options else name
     return _FORMS[kind].format(name=name, use=use, options=f"{{{', '.join(options)}}}")

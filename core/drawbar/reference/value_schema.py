@@ -12,8 +12,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import attrs
 
+from drawbar.base.protocols import Loss
 from drawbar.config.strict import MAPPINGS, SEQUENCES, is_path, is_record, parameters_of
-from drawbar.protocols import Loss
 from drawbar.reference.options import Option, options_of
 
 Schema = dict[str, Any]
@@ -34,30 +34,30 @@ def any_of(*choices: Schema) -> Schema:
 
 
 def options_schema(
-    target: Any, parameters: Mapping[str, inspect.Parameter], stand_in: str, within: tuple[Any, ...] = ()
+    target: Any, parameters: Mapping[str, inspect.Parameter], wildcard: str, within: tuple[Any, ...] = ()
 ) -> Schema:
     """None is required: an included file or an override may give it."""
     return {
         "properties": {
             option.name: _about(option)
             | _range(target, option)
-            | value_schema(_with_null(parameters[option.name]), stand_in, (*within, target))
+            | value_schema(_with_null(parameters[option.name]), wildcard, (*within, target))
             for option in options_of(target, parameters)
         },
         "additionalProperties": any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()),
     }
 
 
-def value_schema(annotation: Any, stand_in: str, within: tuple[Any, ...] = ()) -> Schema:
-    """`stand_in` is the definition of what may stand for any value. `within` are the records around this one."""
+def value_schema(annotation: Any, wildcard: str, within: tuple[Any, ...] = ()) -> Schema:
+    """`wildcard` is the definition of what may replace any value. `within` are the records around this one."""
     origin, members = get_origin(annotation) or annotation, get_args(annotation)
 
     def inner(member: Any) -> Schema:
-        return value_schema(member, stand_in, within)
+        return value_schema(member, wildcard, within)
 
     own: Schema = {}
     if origin in (typing.Union, types.UnionType):
-        plain = [choice for member in members for choice in inner(member).get("anyOf", [{}]) if choice != ref(stand_in)]
+        plain = [choice for member in members for choice in inner(member).get("anyOf", [{}]) if choice != ref(wildcard)]
         own = any_of(*plain)
     elif origin is Literal:
         own = {"enum": [member for member in members if type(member) in _TYPES]}
@@ -79,10 +79,10 @@ def value_schema(annotation: Any, stand_in: str, within: tuple[Any, ...] = ()) -
     elif origin in MAPPINGS:
         own = {"type": "object", "additionalProperties": inner(members[1] if members else Any)}
     elif is_record(origin):
-        own = {"type": "object"} | options_schema(origin, parameters_of(origin), stand_in, within)
+        own = {"type": "object"} | options_schema(origin, parameters_of(origin), wildcard, within)
     elif _needs_object(origin):
-        return any_of(ref(stand_in))
-    return any_of(own, ref(stand_in))
+        return any_of(ref(wildcard))
+    return any_of(own, ref(wildcard))
 
 
 def _needs_object(kind: type) -> bool:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
-import struct
-import zlib
 from urllib.parse import quote
 
-from drawbar.artifacts import Artifact, Image, Pixels, Table, Video
+import PIL.Image
+
+from drawbar.base.artifacts import Artifact, Image, Pixels, Table, Video
+from drawbar.base.storage import Location
 from drawbar.rundir.metrics_log import json_safe
 from drawbar.rundir.mirror import Mirror
-from drawbar.storage import Location
-
-_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 
 
 class ArtifactFiles:
@@ -27,7 +26,7 @@ class ArtifactFiles:
         if self._mirror:
             self._mirror.write(f"artifacts/{path}", content)
 
-    def take_back(self, step: int) -> None:
+    def truncate_after(self, step: int) -> None:
         later = [path for path in self._folder.files() if _step_of(path) > step]
         if self._mirror:  # it may be shared, so only what this run wrote is removed from it
             self._mirror.remove([f"artifacts/{path}" for path in later])
@@ -49,7 +48,7 @@ def _folder_name(name: str) -> str:
 
 def _encode(artifact: Artifact) -> tuple[str, bytes]:
     if isinstance(artifact, Image):
-        return "png", _png(artifact.pixels[None], None)
+        return "png", _png(artifact.pixels[None])
     if isinstance(artifact, Video):
         return "png", _png(artifact.frames, artifact.fps)
     if isinstance(artifact, Table):
@@ -58,20 +57,8 @@ def _encode(artifact: Artifact) -> tuple[str, bytes]:
     return "txt", artifact.text.encode("utf-8", "backslashreplace")
 
 
-def _png(frames: Pixels, fps: float | None) -> bytes:
-    """Written here because core has no imaging library among its dependencies."""
-    count, height, width, channels = frames.shape
-    chunks = [(b"IHDR", struct.pack(">2I5B", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0))]
-    if fps:
-        chunks.append((b"acTL", struct.pack(">2I", count, 0)))
-    for number, frame in enumerate(frames):
-        content = zlib.compress(b"".join(b"\0" + row.tobytes() for row in frame))
-        if fps:
-            place = struct.pack(">5I", max(2 * number - 1, 0), width, height, 0, 0)
-            chunks.append((b"fcTL", place + struct.pack(">2H2B", min(round(1000 / fps), 65535), 1000, 0, 0)))
-        chunks.append((b"fdAT", struct.pack(">I", 2 * number) + content) if number else (b"IDAT", content))
-    framed = [
-        struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-        for kind, body in [*chunks, (b"IEND", b"")]
-    ]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+def _png(frames: Pixels, fps: float | None = None) -> bytes:
+    first, *rest = (PIL.Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame) for frame in frames)
+    animation = {"save_all": True, "append_images": rest, "duration": min(round(1000 / fps), 65535)} if fps else {}
+    first.save(file := io.BytesIO(), "PNG", **animation)
+    return file.getvalue()

@@ -1,18 +1,18 @@
-"""A training run's hold on its directory. Only rank 0 writes here; all ranks call alike."""
+"""A training run's directory and its lock. Only rank 0 writes here; all ranks call alike."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-from drawbar.checkpoint.signature import Change
-from drawbar.engine.ranks import Ranks
-from drawbar.errors import ConfigError
-from drawbar.rundir import lock
+from drawbar.base import lock
+from drawbar.base.errors import ConfigError
+from drawbar.base.storage import Location
+from drawbar.comm.mesh import Mesh
 from drawbar.rundir.artifact_files import ArtifactFiles
 from drawbar.rundir.metrics_log import MetricsLog
 from drawbar.rundir.mirror import Mirror
-from drawbar.storage import Location
 
 _HEADING = "# Written by Drawbar at each start of this run.\n"
 
@@ -23,16 +23,16 @@ def is_own_config(content: bytes) -> bool:
 
 
 class RunDirectory:
-    def __init__(self, save_dir: Location, ranks: Ranks, mirror: Mirror | None = None) -> None:
+    def __init__(self, save_dir: Location, mesh: Mesh, mirror: Mirror | None = None) -> None:
         self.metrics = MetricsLog(save_dir / "metrics.jsonl")
         self.artifacts = ArtifactFiles(save_dir / "artifacts", mirror)
         self._changes = MetricsLog(save_dir / "changes.jsonl")
         self._ending = save_dir / ".ending"
-        self._save_dir, self._ranks, self._mirror = save_dir, ranks, mirror
+        self._save_dir, self._mesh, self._mirror = save_dir, mesh, mirror
         self._lock: lock.FileLock | lock.Lease | None = None
 
     def refuse_foreign_files(self) -> None:
-        """A run replaces config.yaml and cuts metrics.jsonl back, which must not befall files that are not its own."""
+        """A run replaces config.yaml and truncates metrics.jsonl, so both must be its own."""
 
         def check() -> None:
             names, config = self._save_dir.names(), (self._save_dir / "config.yaml").read_if_present()
@@ -47,32 +47,32 @@ class RunDirectory:
             )
             raise ConfigError(message, "training.save_dir")
 
-        self._ranks.on_first(check)
+        self._mesh.on_rank_zero(check)
 
     @contextmanager
     def locked(self, lease_in_s: float) -> Iterator[None]:
         def acquire() -> None:
             self._lock = lock.acquire(self._save_dir, lease_in_s)
 
-        self._ranks.on_first(acquire)
+        self._mesh.on_rank_zero(acquire)
         try:
             yield
         finally:
             if self._lock:
                 self._lock.release()
 
-    def take_back(self, step: int, logged_rows: int, accepted: Sequence[Change]) -> None:
+    def truncate_after(self, step: int, logged_rows: int, accepted: Sequence[Mapping[str, Any]]) -> None:
         """Remove what was logged after the checkpoint of `step`, and note the changes that apply from the next."""
-        if self._ranks.rank == 0:
-            self.metrics.take_back(step, logged_rows)
-            self.artifacts.take_back(step)
-            self._changes.take_back(step)
+        if self._mesh.rank == 0:
+            self.metrics.truncate_after(step, logged_rows)
+            self.artifacts.truncate_after(step)
+            self._changes.truncate_after(step)
             for change in accepted:
-                self._changes.append(step + 1, change._asdict())
+                self._changes.append(step + 1, change)
             self._changes.sync()
 
     def write_config(self, text: str) -> None:
-        if self._ranks.rank == 0:
+        if self._mesh.rank == 0:
             (self._save_dir / "config.yaml").write(content := (_HEADING + text).encode("utf-8", "backslashreplace"))
             if self._mirror:
                 self._mirror.write("config.yaml", content)
@@ -82,13 +82,13 @@ class RunDirectory:
         if self._lock:
             self._lock.confirm()
         self.metrics.sync()
-        if finished and self._ranks.rank == 0:
+        if finished and self._mesh.rank == 0:
             self._ending.write(b"")
 
-    def owes_ending(self) -> bool:
-        """Whether the run has its last checkpoint, but failed or was killed before `on_train_end` was through."""
-        return self._ranks.on_first(self._ending.exists)
+    def ending_is_pending(self) -> bool:
+        """Whether the run has its last checkpoint, but failed or was killed before `on_train_end` returned."""
+        return self._mesh.on_rank_zero(self._ending.exists)
 
-    def note_ended(self) -> None:
-        if self._ranks.rank == 0:
+    def mark_ended(self) -> None:
+        if self._mesh.rank == 0:
             self._ending.remove()

@@ -12,10 +12,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from drawbar.base.storage import Location
 from drawbar.rundir.artifact_files import ArtifactFiles
 from drawbar.rundir.metrics_log import json_safe, line_of
 from drawbar.rundir.mirror import Mirror
-from drawbar.storage import Location
 
 FORMAT_VERSION = 1
 

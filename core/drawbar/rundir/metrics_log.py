@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from drawbar.storage import Location, sync_to_disk, writing
+from drawbar.base.storage import Location, sync_to_disk, writing
 
 _UPLOAD_EVERY_IN_S = 30.0
 
@@ -23,7 +23,7 @@ class MetricsLog:
         self._uploaded, self._uploaded_at = 0, -math.inf
         self._lock = threading.Lock()
 
-    def take_back(self, step: int | None = None, rows: int | None = None) -> None:
+    def truncate_after(self, step: int | None = None, rows: int | None = None) -> None:
         """Keep the first `rows` rows up to `step`, and nothing that a kill tore. Call this before appending."""
         content = self._file.read_if_present() or b""
         lines = [line for line, row in _parse(content) if step is None or row["step"] <= step][:rows]

@@ -6,9 +6,9 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from drawbar.base.errors import ConfigError
+from drawbar.base.storage import Location
 from drawbar.config.schema import TrainingConfig
-from drawbar.errors import ConfigError
-from drawbar.storage import Location
 
 _log = logging.getLogger("drawbar")
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from drawbar.errors import ConfigError
+from drawbar.base.errors import ConfigError
 
 
 def refuse_taken(folder: Path, names: Iterable[str]) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from importlib import metadata
 from typing import NamedTuple
 
-from drawbar import registry
-from drawbar.errors import ConfigError
+from drawbar.base import registry
+from drawbar.base.errors import ConfigError
 
 _LONGEST = 40  # the generated code then keeps to its line length
 # A config reads the first three as values, and takes the others for its own keys.
@@ -34,7 +34,7 @@ class Names(NamedTuple):
     def class_name(self) -> str:
         """It ends in the kind, so it can be neither a keyword nor a name that the code imports."""
         words, kind = self.package.split("_")[1:], registry.KINDS[self.kind]
-        return "".join(word.capitalize() for word in words + [kind] * (words[-1] != kind))
+        return "".join(word.capitalize() for word in (words if words[-1] == kind else [*words, kind]))
 
 
 def free_names(kind: str, typed: str, own_commands: Collection[str]) -> Names:
@@ -56,13 +56,13 @@ def _clash(names: Names, own_commands: Collection[str]) -> str | None:
     if kind == "commands" and name in own_commands:
         return f"Drawbar has a command '{name}' itself"
     if kind == "metrics":
-        from drawbar.loss import BUILT_IN_FIGURES  # it imports torch
+        from drawbar.base.loss import BUILT_IN_METRICS  # it imports torch
 
-        if name in BUILT_IN_FIGURES:
-            return f"Drawbar logs a figure '{name}' itself"
-    for offer in registry.offers():
-        if (offer.kind, offer.name) == names:
-            return f"{offer.provider} already offers the {registry.KINDS[kind]} '{name}'"
+        if name in BUILT_IN_METRICS:
+            return f"Drawbar logs a metric '{name}' itself"
+    for plugin in registry.installed():
+        if (plugin.kind, plugin.name) == names:
+            return f"{plugin.provider} already offers the {registry.KINDS[kind]} '{name}'"
     if home := registry.first_party_home(kind, name):
         return f"drawbar-{home} already offers the {registry.KINDS[kind]} '{name}'"
     if name in registry.FIRST_PARTY:

@@ -10,7 +10,7 @@ from importlib import resources
 from string import Template
 
 import drawbar
-from drawbar import registry
+from drawbar.base import registry
 from drawbar.reference.usage import usage
 from drawbar.scaffold.naming import Names
 

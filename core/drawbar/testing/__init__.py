@@ -4,7 +4,7 @@ A check takes what a config would say, or a live object, and raises an Assertion
 Those that train also take these keywords:
 
 - `ranks`: how many processes to try besides one. With 1, no process is started.
-- `ignore`: patterns of figures, state and attributes that follow the clock, or that need not survive a resume.
+- `ignore`: patterns of metrics, state and attributes that follow the clock, or that need not survive a resume.
 - `timeout_in_s`: how long the processes may take before that counts as a hang.
 - any top-level key of a config, in place of the default of `tiny_run`.
 """
@@ -17,7 +17,7 @@ from drawbar.testing.mixers import check_mixer
 from drawbar.testing.observing import check_callback, check_metric
 from drawbar.testing.running import TinyRun, tiny_run
 from drawbar.testing.sources import check_source
-from drawbar.testing.updating import check_optimizer, check_precision, check_schedule
+from drawbar.testing.updating import check_optimizer, check_precision, check_schedule, check_update
 from drawbar.testing.writers import check_writer
 
 __all__ = [
@@ -35,6 +35,7 @@ __all__ = [
     "check_preset",
     "check_schedule",
     "check_source",
+    "check_update",
     "check_writer",
     "tiny_run",
 ]

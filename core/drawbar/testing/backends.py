@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from drawbar.hooks.run import Run
-from drawbar.hooks.spec import hookimpl
-from drawbar.loss import LossContext, LossResult
+from drawbar.base.loss import LossContext, LossResult
 from drawbar.testing.defaults import network_with_spare, tiny, with_callback, with_training
-from drawbar.testing.facts import flat
-from drawbar.testing.rules import Broken, reporting, require_same
+from drawbar.testing.harness import harness_for
+from drawbar.testing.rules import ContractViolation, reporting, require_same
 from drawbar.testing.running import TIMEOUT_IN_S
-from drawbar.testing.trial import trying
+from drawbar.testing.snapshots import flat
+from drawbar.train.hookspecs import hookimpl
+from drawbar.train.run import Run
 
 _AVERAGING = (
     "wrap() gives every rank the weights of rank 0. Outside accumulating(), backward() leaves the mean of the ranks' "
@@ -33,26 +33,26 @@ def check_backend(
     Its ranks are processes with torchrun's variables, on loopback. A backend for one process needs `ranks=1`.
     """
     keys = {"model": tiny(network_by_rank)} | config | {"backend": backend}
-    with trying("backend", "backend", keys, ranks, ignore, timeout_in_s) as trial:
+    with harness_for("backend", "backend", keys, ranks, ignore, timeout_in_s) as harness:
         cases = {
-            "With accumulation": (with_training(trial.keys, gradient_accumulation=2), _AVERAGING),
+            "With accumulation": (with_training(harness.keys, gradient_accumulation=2), _AVERAGING),
             "With one sample a step": (
-                with_training(trial.keys, global_batch_size=1, gradient_accumulation=1),
+                with_training(harness.keys, global_batch_size=1, gradient_accumulation=1),
                 "A rank without samples still takes part in backward(), with a gradient of 0.",
             ),
         }
         if "loss" not in config:
             cases["With a loss that uses all_gather"] = (
-                trial.keys | {"loss": NearOthers()},
+                harness.keys | {"loss": NearOthers()},
                 "In the backward pass, a rank's rows get the sum of all ranks' gradients for them.",
             )
         for about, (case, advice) in cases.items():
-            single = trial.learned(trial.run(case | {"backend": None}))
-            outcome = trial.run(with_callback(case, "collectives", _Collectives(ranks)), ranks)
-            sides = {"in a single process": single, f"on {ranks} of its ranks": trial.learned(outcome)}
-            require_same("A backend gives the single-process gradient", advice, sides, trial.tolerance, about)
-        trial.check_resuming()
-        trial.check_ranks(advice=_AVERAGING)
+            single = harness.learned(harness.run(case | {"backend": None}))
+            outcome = harness.run(with_callback(case, "collectives", _Collectives(ranks)), ranks)
+            sides = {"in a single process": single, f"on {ranks} of its ranks": harness.learned(outcome)}
+            require_same("A backend gives the single-process gradient", advice, sides, harness.tolerance, about)
+        harness.check_resuming()
+        harness.check_ranks(advice=_AVERAGING)
 
 
 def network_by_rank() -> nn.Module:
@@ -78,10 +78,10 @@ class _Collectives:
 
     @hookimpl
     def on_train_start(self, run: Run) -> None:
-        backend, rank, ranks = run._state.forward.ranks.backend, run.rank, range(self._ranks)
+        backend, rank, ranks = run._job.runner.mesh.backend, run.rank, range(self._ranks)
         if run.world_size != self._ranks:
             found = f"{self._ranks} processes were started, but world_size is {run.world_size}."
-            raise Broken("A backend joins the other ranks", found, "Read RANK and WORLD_SIZE in start().")
+            raise ContractViolation("A backend joins the other ranks", found, "Read RANK and WORLD_SIZE in start().")
 
         def rows(rank: int) -> Tensor:
             return torch.arange(2.0 * rank + 2, device=run.device).reshape(-1, 2) + rank
@@ -94,12 +94,12 @@ class _Collectives:
             "agree": list(backend.agree([rank, 1 - min(rank, 1), 0])),
             "exchange": list(backend.exchange(b"\0 " * rank)),
         }
-        due = {
+        expected = {
             "broadcast": [rows(0), torch.tensor([5])],
             "all_reduce": sum(rows(each)[0] for each in ranks),
             "all_gather": [rows(each) for each in ranks],
             "agree": [ranks[-1], 1, 0],
             "exchange": [b"\0 " * each for each in ranks],
         }
-        sides = {"by the protocol": flat(due), f"on rank {rank}": flat(given)}
+        sides = {"by the protocol": flat(expected), f"on rank {rank}": flat(given)}
         require_same("The collectives do what drawbar.Backend says", "Ranks may give inputs of different sizes.", sides)

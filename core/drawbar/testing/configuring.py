@@ -10,19 +10,19 @@ from typing import Any
 import click
 from click.testing import CliRunner
 
-from drawbar import registry
-from drawbar.build.blueprint import Blueprint
+from drawbar.assembly.specs import run_spec
+from drawbar.base import registry
+from drawbar.base.tree import leaves, map_leaves
 from drawbar.cli.main import main
 from drawbar.config.interpolation import resolve
 from drawbar.config.loading import structure_config
 from drawbar.config.merging import Includes, merge
-from drawbar.config.schema import Origin
-from drawbar.data.tree import leaves, map_leaves
+from drawbar.config.origin import Origin
 from drawbar.testing.defaults import LONG_BUDGET, STEPS, with_defaults, with_training_defaults
-from drawbar.testing.facts import flat
-from drawbar.testing.rules import Broken, checking, reporting, require_same
+from drawbar.testing.harness import harness_for
+from drawbar.testing.rules import ContractViolation, checking, reporting, require_same
 from drawbar.testing.running import TIMEOUT_IN_S, check_arguments
-from drawbar.testing.trial import trying
+from drawbar.testing.snapshots import flat
 
 _PLAIN = (str, int, float, type(None))
 
@@ -43,18 +43,20 @@ def check_preset(
             raise TypeError(f"it gave a {type(content).__name__}")
         if live := [(name, leaf) for name, leaf in leaves(content) if not isinstance(leaf, _PLAIN)]:
             found = f"{live[0][0]} is {live[0][1]!r}."
-            raise Broken("A preset holds what a config file could", found, 'Name code as "module:attribute".')
+            raise ContractViolation(
+                "A preset holds what a config file could", found, 'Name code as "module:attribute".'
+            )
         advice = "A resume includes it again, and refuses a change."
         require_same("A preset is always the same", advice, {"at first": flat(content), "then": flat(again)})
         merged = merge(Includes().expand(content, "the preset", Path.cwd(), ()), config)
         if (merged.get("training") or {}).get("num_epochs") is None:
             merged = with_training_defaults(merged, num_train_steps=LONG_BUDGET)
         keys = _resolved(with_training_defaults(with_defaults(merged), save_dir="run"))
-        Blueprint(structure_config(keys, Origin()), Origin())
-    with trying("preset", "", keys, ranks, ignore, timeout_in_s) as trial:
-        trial.stop_after = STEPS
-        trial.check_resuming()
-        trial.check_ranks(same_result=False)
+        run_spec(structure_config(keys, Origin()), Origin())
+    with harness_for("preset", "", keys, ranks, ignore, timeout_in_s) as harness:
+        harness.stop_after = STEPS
+        harness.check_resuming()
+        harness.check_ranks(same_result=False)
 
 
 @reporting
@@ -66,10 +68,14 @@ def check_command(command: Any) -> None:
     with checking("command", "The entry point names a click command."):
         name = command if isinstance(command, str) else getattr(command, "name", None)
         if name in main.commands:
-            raise Broken("A command's name is free", f"Drawbar has a command '{name}' itself.", "Choose another.")
+            raise ContractViolation(
+                "A command's name is free", f"Drawbar has a command '{name}' itself.", "Choose another."
+            )
         command = registry.load("commands", command) if isinstance(command, str) else command
         if not isinstance(command, click.Command):
-            raise Broken("A command is a click command", f"It is {command!r}.", "Put @click.command() above it.")
+            raise ContractViolation(
+                "A command is a click command", f"It is {command!r}.", "Put @click.command() above it."
+            )
         _check_help(command, command, [str(name)])
 
 
@@ -78,11 +84,11 @@ def _check_help(root: click.Command, command: click.Command, path: list[str]) ->
     result = CliRunner().invoke(root, [*path[1:], "--help"], prog_name=f"drawbar {path[0]}")
     if result.exit_code or "Usage:" not in result.output:
         found = f"`{typed}` ended with {result.exception!r} and printed: {result.output}"
-        raise Broken(
+        raise ContractViolation(
             rule, found, "Do the work in the command's body, and not in its options or its group."
         ) from result.exception
     if not command.help:
-        raise Broken(rule, f"`{typed}` has no description.", "Give the function a docstring.")
+        raise ContractViolation(rule, f"`{typed}` has no description.", "Give the function a docstring.")
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in command.list_commands(context):

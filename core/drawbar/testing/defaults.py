@@ -9,9 +9,9 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from drawbar.base.loss import LossResult
 from drawbar.config.schema import TrainingConfig
 from drawbar.data.tensor_source import TensorSource
-from drawbar.loss import LossResult
 
 Keys = dict[str, Any]
 """The top-level keys of a config."""

@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from drawbar.base.errors import abridge
+from drawbar.base.loss import LossResult
+from drawbar.base.tree import leaves
 from drawbar.data.plan import Cursor
-from drawbar.data.tree import leaves
-from drawbar.engine.loop import Loop
-from drawbar.engine.window import number
-from drawbar.errors import abridge
 from drawbar.jobs.additivity import LOSS_ADVICE, compare_split, means_of
-from drawbar.loss import LossResult
 from drawbar.testing.defaults import tiny, with_training
-from drawbar.testing.rules import Broken, reporting
+from drawbar.testing.harness import Harness, harness_for
+from drawbar.testing.rules import ContractViolation, reporting
 from drawbar.testing.running import TIMEOUT_IN_S
-from drawbar.testing.trial import Trial, trying
+from drawbar.train.accumulator import number
+from drawbar.train.loop import Loop
+from drawbar.train.model_runner import MAIN_LOSS
 
 _SAMPLES = 24
-_MOST_NOISE = 4  # a mean that is taken for a sum is off by a factor of _SAMPLES
+_MAX_NOISE = 4  # a mean that is taken for a sum is off by a factor of _SAMPLES
 
 
 @reporting
@@ -34,36 +35,36 @@ def check_model(
     Without a `loss`, it is called with `batch["inputs"]` and may return any tensors.
     """
     keys = {"loss": tiny(shrink_outputs), "optimizer": {"use": "sgd", "lr": 0.01}} | config | {"model": model}
-    with trying("model", "model", keys, ranks, ignore, timeout_in_s) as trial:
-        with trial.loop() as loop:
-            if hidden := list(_unregistered(loop.state.forward.model)):
-                raise Broken(
+    with harness_for("model", "model", keys, ranks, ignore, timeout_in_s) as harness:
+        with harness.loop() as loop:
+            if hidden := list(_unregistered(loop.job.runner.model)):
+                raise ContractViolation(
                     "Every layer is registered, so that it is trained and saved",
                     f"These are not among the model's parameters: {abridge(hidden)}",
                     "Hold layers in an nn.ModuleList or nn.ModuleDict, and not in a plain list or dict.",
                 )
             if found := compare_split(loop)[1]:
-                raise Broken(
+                raise ContractViolation(
                     "In eval mode, a sample's output does not depend on the others in its batch",
                     "\n".join(found),
                     "Look for a mean, softmax or reshape over the first dimension, in the model or in the loss.",
                 )
-        trial.check_resuming()
-        trial.check_ranks()
+        harness.check_resuming()
+        harness.check_ranks()
 
 
 @reporting
 def check_loss(
     loss: Any, *, ranks: int = 2, ignore: Collection[str] = (), timeout_in_s: float = TIMEOUT_IN_S, **config: Any
 ) -> None:
-    """A loss and its figures add up over a split batch, stay finite on a masked one, resume, and fit several ranks.
+    """A loss and its metrics add up over a split batch, stay finite on a masked one, resume, and fit several ranks.
 
     In `train_data` of your own, have a fully masked sample among the first 24 if there can be such.
     """
-    with trying("loss", "loss", config | {"loss": loss}, ranks, ignore, timeout_in_s) as trial:
-        _check_sums(trial)
-        trial.check_resuming()
-        trial.check_ranks(
+    with harness_for("loss", "loss", config | {"loss": loss}, ranks, ignore, timeout_in_s) as harness:
+        _check_sums(harness)
+        harness.check_resuming()
+        harness.check_ranks(
             advice=f"A loss that compares samples gets the others' from context.all_gather. {LOSS_ADVICE}"
         )
 
@@ -73,44 +74,48 @@ def shrink_outputs(model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
     return torch.stack([(each.float() - 1).square().mean() for each in outputs if each.is_floating_point()]).sum()
 
 
-def _check_sums(trial: Trial) -> None:
+def _check_sums(harness: Harness) -> None:
     rule = "A loss and its metrics add up over a split batch"
-    with trial.loop(with_training(trial.keys, global_batch_size=_SAMPLES, gradient_accumulation=1)) as loop:
-        if getattr(loop.state.forward.loss, "couples_samples", False):
+    with harness.loop(with_training(harness.keys, global_batch_size=_SAMPLES, gradient_accumulation=1)) as loop:
+        if getattr(loop.job.runner.losses[MAIN_LOSS], "couples_samples", False):
             return
-        if any(feed.iterable for feed in loop.loader.planner.feeds.values()):
-            raise Broken(rule, "An iterable source cannot be split.", "Give the check train_data with __getitem__.")
+        if any(each.iterable for each in loop.loader.planner.sources.values()):
+            raise ContractViolation(
+                rule, "An iterable source cannot be split.", "Give the check train_data with __getitem__."
+            )
         if found := compare_split(loop)[1]:
-            raise Broken(rule, "\n".join(found), "Each figure is a sum, with the weight that it sums over.")
+            raise ContractViolation(rule, "\n".join(found), "Each metric is a sum, with the weight that it sums over.")
         planned = loop.loader.planner.plan(Cursor(0, {}))
         assert planned is not None
         singles = [planned[0].select(slice(slot, slot + 1)) for slot in range(_SAMPLES)]
-        with loop.state.forward.evaluating(0):
+        with loop.job.runner.evaluating(0):
             totals = [_check_finite(loop, single) for single in singles]
-            whole, apart = (means_of(loop, parts).get("loss", math.nan) for parts in ([planned[0]], singles))
+            whole, apart = (means_of(loop.job, parts).get("loss", math.nan) for parts in ([planned[0]], singles))
         # All that can be asked of a loss that draws noise.
-        if min(totals) >= 0 and max(whole, apart) > _MOST_NOISE * min(whole, apart):
-            raise Broken(rule, f"The loss is {whole:.6g} whole, and {apart:.6g} sample by sample.", LOSS_ADVICE)
+        if min(totals) >= 0 and max(whole, apart) > _MAX_NOISE * min(whole, apart):
+            raise ContractViolation(
+                rule, f"The loss is {whole:.6g} whole, and {apart:.6g} sample by sample.", LOSS_ADVICE
+            )
 
 
 def _check_finite(loop: Loop, single: Any) -> float:
     """Runs the loss on one sample, as on a rank that has no other, and gives its total."""
-    state = loop.state
-    if not (part := state.fetcher.workers.submit("read", single)()).size:
+    job = loop.job
+    if not (part := job.fetcher.workers.submit("read", single)()).size:
         return 0.0
     [(path, _, index)] = single.rows()
-    loop.optimization.zero_grad()
+    loop.optimizers.zero_grad()
     with torch.enable_grad():
-        total, result = state.forward.run_loss(
-            state.fetcher.on_device(part), 1, 0, False, state.fetcher.feeds[path].name
+        total, result = job.runner.run_loss(
+            MAIN_LOSS, job.fetcher.on_device(part), 1, 0, False, job.fetcher.sources[path].name
         )
-        state.forward.ranks.backend.backward(total)
+        job.runner.mesh.backend.backward(total)
     values = {"the loss": total, **_metrics_of(result)}
-    values |= {f"the gradient of {name}": p.grad for name, p in state.view.parameters().items() if p.grad is not None}
-    if spoilt := [name for name, value in values.items() if not torch.as_tensor(value).to_dense().isfinite().all()]:
-        raise Broken(
+    values |= {f"the gradient of {name}": p.grad for name, p in job.run.parameters().items() if p.grad is not None}
+    if nonfinite := [name for name, value in values.items() if not torch.as_tensor(value).to_dense().isfinite().all()]:
+        raise ContractViolation(
             "A loss and its gradient are finite, also if a batch is fully masked",
-            f"On sample {index} alone, which has the weight {number(result.weight):g}, {spoilt[0]} is not finite.",
+            f"On sample {index} alone, which has the weight {number(result.weight):g}, {nonfinite[0]} is not finite.",
             "Return the sum and do not divide by the count. Mask values before an operation that may give NaN.",
         )
     return number(total)

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from drawbar.checkpoint.codec import from_bytes, to_bytes
-from drawbar.protocols import Mixer
+from drawbar.assembly.specs import train_data_spec
+from drawbar.base.codec import from_bytes, to_bytes
+from drawbar.base.protocols import Mixer
 from drawbar.testing.defaults import samples, tiny
-from drawbar.testing.facts import flat
-from drawbar.testing.rules import Broken, drawing_nothing, reporting, require_same
+from drawbar.testing.harness import Harness, harness_for
+from drawbar.testing.rules import ContractViolation, drawing_nothing, reporting, require_same
 from drawbar.testing.running import TIMEOUT_IN_S
-from drawbar.testing.trial import Trial, trying
+from drawbar.testing.snapshots import flat
 
 _STEPS = 64
 _RULE = "A mixer's choice depends only on the step, the size and the carry"
@@ -39,14 +40,14 @@ def check_mixer(
     """
     data = {name: tiny(samples, size=20 + 10 * number, seed=number) for number, name in enumerate(sources)}
     keys = {"train_data": data} | config | {"mixer": mixer}
-    with trying("mixer", "mixer", keys, ranks, ignore, timeout_in_s) as trial:
-        _check_choices(trial)
-        trial.check_resuming()
-        trial.check_ranks(advice="Let the choice depend on neither the rank nor the process, as hash() and sets do.")
+    with harness_for("mixer", "mixer", keys, ranks, ignore, timeout_in_s) as harness:
+        _check_choices(harness)
+        harness.check_resuming()
+        harness.check_ranks(advice="Let the choice depend on neither the rank nor the process, as hash() and sets do.")
 
 
-def _check_choices(trial: Trial) -> None:
-    (mixer, size), (other, _) = _bound(trial), _bound(trial)
+def _check_choices(harness: Harness) -> None:
+    (mixer, size), (other, _) = _bound(harness), _bound(harness)
     carries, choices = [None], []
     with drawing_nothing(_RULE, _ADVICE):
         for step in range(1, _STEPS + 1):
@@ -58,7 +59,9 @@ def _check_choices(trial: Trial) -> None:
             choices.append(copy.deepcopy(choice))
             carries.append(from_bytes(to_bytes(choice.carry)))
     if not choices:
-        raise Broken("A mixer decides the first step", "choose(1, ...) gave None.", "Return a drawbar.MixerChoice.")
+        raise ContractViolation(
+            "A mixer decides the first step", "choose(1, ...) gave None.", "Return a drawbar.MixerChoice."
+        )
     for side, asked in (("when asked again", mixer), ("from a new mixer that is asked backwards", other)):
         for step in range(len(choices), 0, -1):
             again = asked.choose(step, size, copy.deepcopy(carries[step - 1]))
@@ -73,10 +76,11 @@ def _check_choices(trial: Trial) -> None:
             "by tally()": flat({"counts": +Counter(counts), "carry": carry}),
         }
         about = f"Over steps {start + 1} to {len(choices)}"
-        require_same("tally() gives what choose() would", "Mend it, or leave it out.", sides, 1e-9, about)
+        require_same("tally() gives what choose() would", "Fix it, or leave it out.", sides, 1e-9, about)
 
 
-def _bound(trial: Trial) -> tuple[Mixer, int]:
-    with trial.assembly() as assembly:
-        assert assembly.planner.mixer is not None
-        return assembly.planner.mixer, assembly.planner.batch_size
+def _bound(harness: Harness) -> tuple[Mixer, int]:
+    with harness.assembly() as assembly:
+        planner = assembly.build_planner(train_data_spec(assembly.spec))
+    assert planner.mixer is not None
+    return planner.mixer, planner.batch_size

@@ -1,4 +1,4 @@
-"""A slow, plain backend over pipes, so that the checks need no other. It sees at once when ranks part ways."""
+"""A slow, plain backend over pipes, so that the checks need no other. It sees at once when ranks diverge."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 import drawbar
-from drawbar.engine.single import SingleBackend
-from drawbar.errors import ConfigError
-from drawbar.testing.rules import Broken
+from drawbar.base.errors import ConfigError
+from drawbar.comm.single import SingleBackend
+from drawbar.testing.rules import ContractViolation
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _OURS = (
     contextlib.__file__,
 )
 _UNEVEN_HOOKS = ("on_batch_end", "on_eval_batch", "on_train_end")
-_MOST_FRAMES = 4
+_MAX_FRAMES = 4
 
 
 class _Call(NamedTuple):
@@ -38,7 +38,7 @@ class _Call(NamedTuple):
 
     def __str__(self) -> str:
         frames = [frame for frame in self.frames if not frame[0].startswith(_OURS)] or self.frames
-        lines = traceback.format_list([(*frame, None) for frame in reversed(frames[:_MOST_FRAMES])])
+        lines = traceback.format_list([(*frame, None) for frame in reversed(frames[:_MAX_FRAMES])])
         return f"{'a plugin' if self.by_plugin else 'Drawbar'} calls {self.name}\n{''.join(lines).rstrip()}"
 
 
@@ -108,7 +108,9 @@ class PipeBackend(SingleBackend):
         call = _call_of(name)
         if hook := next((function for _, _, function in call.frames if function in _UNEVEN_HOOKS), None):
             advice = "Keep each rank's own sums there, and gather them in on_before_metrics or on_eval."
-            self._give_up(Broken(f"Nothing gathers in {hook}, where not every rank may get", str(call), advice))
+            self._give_up(
+                ContractViolation(f"Nothing gathers in {hook}, where not every rank may get", str(call), advice)
+            )
         if self.rank:
             self._pipes[0].send_bytes(pickle.dumps((call, value)))
             answer = self._pipes[0].recv_bytes()
@@ -123,8 +125,8 @@ class PipeBackend(SingleBackend):
         return shared
 
 
-def hang(places: Sequence[str], after: str = "") -> Broken:
-    return Broken(
+def hang(places: Sequence[str], after: str = "") -> ContractViolation:
+    return ContractViolation(
         "Ranks do not hang",
         "\n".join([*filter(None, [after]), *(f"On rank {rank}, {place}" for rank, place in enumerate(places))]),
         "Make every rank gather equally often: not only rank 0, and not only a rank that has samples.",

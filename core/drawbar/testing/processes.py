@@ -23,9 +23,9 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from drawbar.testing.packing import pack
+from drawbar.testing.pickling import pack
 from drawbar.testing.pipes import PipeBackend, hang
-from drawbar.testing.rules import Broken
+from drawbar.testing.rules import ContractViolation
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ def _collect(processes: Sequence[BaseProcess], reports: list[Connection], folder
                     raise error
             elif (code := processes[rank].exitcode) is not None:
                 output = _text_of(folder / f"{rank}.err")[-2000:]
-                raise Broken(
+                raise ContractViolation(
                     "No rank dies", f"Rank {rank} ended with code {code}.\n{output}", "Raise an error instead."
                 )
     return [results[rank] for rank in sorted(results)]

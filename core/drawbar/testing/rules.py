@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, ParamSpec
 
-from drawbar import rng
-from drawbar.testing.facts import described, differences, generators
+from drawbar.base import rng
+from drawbar.testing.snapshots import described, differences, generators
 
 P = ParamSpec("P")
 
 
-class Broken(AssertionError):
-    """Takes the rule, what was found, and how to mend it."""
+class ContractViolation(AssertionError):
+    """Takes the rule, what was found, and how to fix it."""
 
     def __str__(self) -> str:
         rule, found, advice = self.args
@@ -32,7 +32,7 @@ def reporting(check: Callable[P, None]) -> Callable[P, None]:
         __tracebackhide__ = True  # pytest's word
         try:
             check(*arguments, **keywords)
-        except Broken as broken:
+        except ContractViolation as broken:
             raise AssertionError(str(broken)) from broken.__cause__
 
     return checked
@@ -45,11 +45,11 @@ def checking(kind: str, advice: str = "") -> Iterator[None]:
     try:
         with rng.preserved(), redirect_stdout(io.StringIO()):
             yield
-    except Broken:
+    except ContractViolation:
         raise
     except Exception as error:
         found = "".join(traceback.format_exception_only(error)).rstrip()
-        raise Broken(f"The {kind} runs without an error", found, advice) from error
+        raise ContractViolation(f"The {kind} runs without an error", found, advice) from error
 
 
 def require_same(
@@ -58,7 +58,7 @@ def require_same(
     """`sides` are two sets of flat values, each under words that say where it comes from."""
     (first, one), (second, other) = sides.items()
     if found := differences(one, other, tolerance):
-        raise Broken(rule, f"{about}:\n" * bool(about) + described(found, first, second), advice)
+        raise ContractViolation(rule, (f"{about}:\n" if about else "") + described(found, first, second), advice)
 
 
 @contextmanager
@@ -66,4 +66,6 @@ def drawing_nothing(rule: str, advice: str) -> Iterator[None]:
     before = generators()
     yield
     if drawn := [name for name, _, _ in differences(before, generators())]:
-        raise Broken(rule, f"It drew from the global generator of {' and '.join(drawn)}, or seeded it.", advice)
+        raise ContractViolation(
+            rule, f"It drew from the global generator of {' and '.join(drawn)}, or seeded it.", advice
+        )

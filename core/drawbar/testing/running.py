@@ -14,17 +14,18 @@ from typing import Any, NamedTuple
 import attrs
 from torch import Tensor
 
-from drawbar import rng
+from drawbar.base import rng
+from drawbar.base.errors import ConfigError, suggest
+from drawbar.base.storage import Location
 from drawbar.checkpoint.weights import open_weights
 from drawbar.config.schema import Config
-from drawbar.errors import ConfigError, suggest
-from drawbar.storage import Location
+from drawbar.jobs.fit import FitResult
+from drawbar.jobs.trainer import Trainer
 from drawbar.testing.defaults import Keys, with_callback, with_defaults, with_training
-from drawbar.testing.facts import Facts
 from drawbar.testing.pipes import PipeBackend
 from drawbar.testing.probe import Probe
 from drawbar.testing.processes import on_ranks
-from drawbar.trainer import FitResult, Trainer
+from drawbar.testing.snapshots import Observations
 
 TIMEOUT_IN_S = 120.0
 
@@ -60,7 +61,7 @@ def tiny_run(
         atexit.register(shutil.rmtree, save_dir, ignore_errors=True)
     if not (location := Location(save_dir)).is_local:
         raise ConfigError("must be a local folder in a tiny run", "training.save_dir")
-    [outcome] = run_jobs([Job(with_training(keys, save_dir=save_dir), stop_after)], ranks, timeout_in_s)
+    [outcome] = run_jobs([FitRequest(with_training(keys, save_dir=save_dir), stop_after)], ranks, timeout_in_s)
     folder, result = Path(location.path), outcome.result
     log = folder / "metrics.jsonl"
     return TinyRun(
@@ -73,7 +74,7 @@ def tiny_run(
     )
 
 
-class Job(NamedTuple):
+class FitRequest(NamedTuple):
     keys: Keys
     stop_after: int | None = None
     subject: str | None = None
@@ -82,7 +83,7 @@ class Job(NamedTuple):
 
 class Outcome(NamedTuple):
     result: FitResult
-    facts: list[Facts]
+    observed: list[Observations]
     """Of each rank."""
 
 
@@ -94,14 +95,14 @@ def check_arguments(keys: Keys, ranks: int) -> None:
         raise ValueError(f"ranks must be 1 or more, got {ranks}")
 
 
-def run_jobs(jobs: Sequence[Job], ranks: int, timeout_in_s: float) -> list[Outcome]:
+def run_jobs(jobs: Sequence[FitRequest], ranks: int, timeout_in_s: float) -> list[Outcome]:
     """One after the other. On several ranks they share their processes, unless they bring a backend of their own."""
     if ranks == 1:
         return _fit_all(jobs, None)
     outcomes = []
     for group in [[job] for job in jobs] if any(job.keys.get("backend") for job in jobs) else [jobs]:
         for of_ranks in zip(*on_ranks(functools.partial(_fit_all, group), ranks, timeout_in_s), strict=True):
-            outcomes.append(Outcome(of_ranks[0].result, [each.facts[0] for each in of_ranks]))
+            outcomes.append(Outcome(of_ranks[0].result, [each.observed[0] for each in of_ranks]))
     return outcomes
 
 
@@ -112,17 +113,17 @@ def saved_weights(result: FitResult) -> dict[str, Tensor]:
     return {name: section.read(value) for name, (section, value) in stored.items()}
 
 
-def _fit_all(jobs: Sequence[Job], pipes: PipeBackend | None) -> list[Outcome]:
+def _fit_all(jobs: Sequence[FitRequest], pipes: PipeBackend | None) -> list[Outcome]:
     return [_fit(job, pipes) for job in jobs]
 
 
-def _fit(job: Job, pipes: PipeBackend | None) -> Outcome:
+def _fit(job: FitRequest, pipes: PipeBackend | None) -> Outcome:
     probe = Probe(job.subject or "")
     keys = job.keys if job.subject is None else with_callback(job.keys, "probe", probe)
     keys = keys | {"backend": keys.get("backend") or pipes}
     with rng.preserved():
         trainer = Trainer(**keys)
-        probe.blueprint = trainer._assembly.blueprint
+        probe.components = trainer._assembly.components
         try:
             result = trainer.fit(stop_after=job.stop_after)
         except BaseException:
@@ -132,4 +133,4 @@ def _fit(job: Job, pipes: PipeBackend | None) -> Outcome:
         if pipes:
             pipes.share("nothing more: its run is over", None)
         trainer.close()
-    return Outcome(result, [probe.facts])
+    return Outcome(result, [probe.observed])

@@ -13,24 +13,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from drawbar import rng
-from drawbar.checkpoint.signature import fingerprint_of
-from drawbar.data.feed import Data, Feed
+from drawbar.assembly.specs import train_data_spec
+from drawbar.base import rng
+from drawbar.base.loss import LossResult
+from drawbar.base.tree import collate
+from drawbar.components.signature import fingerprint_of
 from drawbar.data.plan import span
 from drawbar.data.reading import Reader
+from drawbar.data.source import BoundSource, Data
 from drawbar.data.stream import Stream
-from drawbar.data.tree import collate
-from drawbar.loss import LossResult
 from drawbar.testing.defaults import tiny, with_training
-from drawbar.testing.facts import digest, flat
-from drawbar.testing.packing import pack
-from drawbar.testing.rules import Broken, checking, drawing_nothing, reporting, require_same
+from drawbar.testing.harness import Harness, harness_for
+from drawbar.testing.pickling import pack
+from drawbar.testing.rules import ContractViolation, checking, drawing_nothing, reporting, require_same
 from drawbar.testing.running import TIMEOUT_IN_S
-from drawbar.testing.trial import Trial, trying
+from drawbar.testing.snapshots import digest, flat
 
-_MOST_READS = 32
-_MOST_SHUFFLED = 1_000_000
-_STEADY = "A source is deterministic"
+_MAX_READS = 32
+_MAX_SHUFFLED = 1_000_000
+_DETERMINISTIC = "A source is deterministic"
 _SEEDING = "Draw from the global generators, which Drawbar seeds for each sample, or from one seeded by the index."
 
 
@@ -43,28 +44,32 @@ def check_source(
     `map`, `collate` and `shuffle` may stand beside `use`. The samples may have any form, so no model is needed.
     """
     keys = {"validation_data": None} | config | {"train_data": source}
-    with trying("source", "train_data", keys, ranks, ignore, timeout_in_s) as trial:
-        feed, other = _feed(trial), _feed(trial)
-        builds = {"in one build": feed, "in the next": other}
-        sides = {side: {"length": f.length, "fingerprint": fingerprint_of(f.source)} for side, f in builds.items()}
-        require_same(_STEADY, "Let neither depend on the clock, on id() or on a generator without a seed.", sides)
-        if feed.iterable:
-            sides = {side: flat(Stream(each).take(_MOST_READS)) for side, each in builds.items()}
-            require_same(_STEADY, "Start anew in __iter__, and seed every generator of your own.", sides)
+    with harness_for("source", "train_data", keys, ranks, ignore, timeout_in_s) as harness:
+        bound, other = _bound(harness), _bound(harness)
+        builds = {"in one build": bound, "in the next": other}
+        sides = {side: {"length": f.length, "fingerprint": fingerprint_of(f.dataset)} for side, f in builds.items()}
+        require_same(
+            _DETERMINISTIC, "Let neither depend on the clock, on id() or on a generator without a seed.", sides
+        )
+        if bound.iterable:
+            sides = {side: flat(Stream(each).take(_MAX_READS)) for side, each in builds.items()}
+            require_same(_DETERMINISTIC, "Start anew in __iter__, and seed every generator of your own.", sides)
         else:
-            _check_reads(feed, other, _feed(trial))
-            _check_order(feed, other)
+            _check_reads(bound, other, _bound(harness))
+            _check_order(bound, other)
         if "loss" not in config:
-            trial.keys |= {"train_data": _digested(source), "loss": tiny(fit_digests)}
-        trial.check_resuming()
-        if not feed.iterable and sys.platform == "linux":  # elsewhere workers get pickled copies, as tried above
-            with_workers = trial.run(with_training(trial.keys, num_workers=2))
+            harness.keys |= {"train_data": _digested(source), "loss": tiny(fit_digests)}
+        harness.check_resuming()
+        if not bound.iterable and sys.platform == "linux":  # elsewhere workers get pickled copies, as tried above
+            with_workers = harness.run(with_training(harness.keys, num_workers=2))
             require_same(
                 "Workers read what the training process does",
                 "Open files in the process that reads, or use os.pread: forked workers share an open file's position.",
-                {"without workers": trial.learned(trial.unbroken), "with them": trial.learned(with_workers)},
+                {"without workers": harness.learned(harness.uninterrupted), "with them": harness.learned(with_workers)},
             )
-        trial.check_ranks(advice="Leave it to Drawbar to divide samples among ranks. Sort sets, and do not use hash().")
+        harness.check_ranks(
+            advice="Leave it to Drawbar to divide samples among ranks. Sort sets, and do not use hash()."
+        )
 
 
 def digests(samples: Sequence[Any]) -> Tensor:
@@ -83,28 +88,30 @@ def _digested(source: Any) -> Any:
     return attrs.evolve(source, collate=digests) if isinstance(source, Data) else Data(source, collate=digests)
 
 
-def _feed(trial: Trial) -> Feed:
-    with trial.assembly() as assembly:
-        return next(iter(assembly.planner.feeds.values()))
+def _bound(harness: Harness) -> BoundSource:
+    with harness.assembly() as assembly:
+        return next(iter(assembly.build_planner(train_data_spec(assembly.spec)).sources.values()))
 
 
-def _check_reads(feed: Feed, other: Feed, unread: Feed) -> None:
-    length = feed.length or 0
-    indices = sorted({(length - 1) * part // (_MOST_READS - 1) for part in range(_MOST_READS)})
-    first = _read(feed, feed.source, indices)
+def _check_reads(bound: BoundSource, other: BoundSource, unread: BoundSource) -> None:
+    length = bound.length or 0
+    indices = sorted({(length - 1) * part // (_MAX_READS - 1) for part in range(_MAX_READS)})
+    first = _read(bound, bound.dataset, indices)
     with checking("source, once pickled as for workers on macOS,", "Open files and make locks at the first read."):
-        copy = _read(feed, pickle.loads(pack(unread.source)), indices)
+        copy = _read(bound, pickle.loads(pack(unread.dataset)), indices)
     for side, again in (
-        ("when read again", _read(feed, feed.source, indices)),
-        ("from a new source that is read backwards", _read(feed, other.source, indices[::-1])),
+        ("when read again", _read(bound, bound.dataset, indices)),
+        ("from a new source that is read backwards", _read(bound, other.dataset, indices[::-1])),
         ("from a pickled copy", copy),
     ):
-        require_same(_STEADY, f"Let a sample depend only on its index. {_SEEDING}", {"at first": first, side: again})
-    if not feed.read_draws:
-        _check_batched_reads(feed.source, [*indices[::-3], indices[0], indices[0]])
-    if feed.collate is None:  # the default would refuse samples of different shapes
-        feed.collate = list
-    reader, samples = Reader({feed.path: feed}, label_batches=False), span(feed, 0, min(length, 8))
+        require_same(
+            _DETERMINISTIC, f"Let a sample depend only on its index. {_SEEDING}", {"at first": first, side: again}
+        )
+    if not bound.read_draws:
+        _check_batched_reads(bound.dataset, [*indices[::-3], indices[0], indices[0]])
+    if bound.collate is None:  # the default would refuse samples of different shapes
+        bound.collate = list
+    reader, samples = Reader({bound.path: bound}, label_batches=False), span(bound, 0, min(length, 8))
     require_same(
         "`map` and `collate` leave the source as it is",
         f"Give a copy of each sample, or change none in place. {_SEEDING}",
@@ -112,11 +119,11 @@ def _check_reads(feed: Feed, other: Feed, unread: Feed) -> None:
     )
 
 
-def _read(feed: Feed, source: Any, indices: Sequence[int]) -> dict[str, Any]:
+def _read(bound: BoundSource, source: Any, indices: Sequence[int]) -> dict[str, Any]:
     read: dict[str, Any] = {}
     for index in indices:
         rule = "A source with draws_random = False draws nothing"
-        with rng.seeded(index), nullcontext() if feed.read_draws else drawing_nothing(rule, "Remove that line."):
+        with rng.seeded(index), nullcontext() if bound.read_draws else drawing_nothing(rule, "Remove that line."):
             read |= flat(source[index], f"sample {index}")
         if hasattr(source, "sample_key"):
             read[f"key {index}"] = source.sample_key(index)
@@ -139,18 +146,18 @@ def _check_batched_reads(source: Any, indices: list[int]) -> None:
         require_same(rule, advice, sides, about=about)
 
 
-def _check_order(feed: Feed, other: Feed) -> None:
-    if not hasattr(feed.source, "shuffled"):
+def _check_order(bound: BoundSource, other: BoundSource) -> None:
+    if not hasattr(bound.dataset, "shuffled"):
         return
     rule = "shuffled() is a bijection that depends only on its arguments"
     advice = "Map each offset by itself, for instance with drawbar.permute."
-    length = feed.length or 0
-    offsets = np.arange(min(length, _MOST_SHUFFLED), dtype=np.int64)
+    length = bound.length or 0
+    offsets = np.arange(min(length, _MAX_SHUFFLED), dtype=np.int64)
     for epoch in (0, 1):
         with drawing_nothing(rule, advice):
-            whole = np.asarray(feed.source.shuffled(offsets, 7, epoch))
+            whole = np.asarray(bound.dataset.shuffled(offsets, 7, epoch))
         if (count := len(np.unique(whole[(whole >= 0) & (whole < length)]))) != len(offsets):
-            raise Broken(rule, f"{len(offsets):,} offsets gave {count:,} different samples.", advice)
+            raise ContractViolation(rule, f"{len(offsets):,} offsets gave {count:,} different samples.", advice)
         part = slice(len(offsets) // 3, None, 2)
-        again = np.asarray(other.source.shuffled(offsets[part], 7, epoch))
+        again = np.asarray(other.dataset.shuffled(offsets[part], 7, epoch))
         require_same(rule, advice, {"in a whole epoch": flat(whole[part], "index"), "in a part": flat(again, "index")})

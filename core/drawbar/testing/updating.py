@@ -1,4 +1,4 @@
-"""The checks of an optimizer, a schedule and a precision."""
+"""The checks of an update rule, an optimizer, a schedule and a precision."""
 
 from __future__ import annotations
 
@@ -8,14 +8,44 @@ from typing import Any
 
 import torch
 
-from drawbar.hooks.run import Run
-from drawbar.hooks.spec import hookimpl
-from drawbar.testing.defaults import LONG_BUDGET, STEPS, network_with_spare, tiny, with_callback, with_training_defaults
-from drawbar.testing.facts import differences
-from drawbar.testing.probe import FIGURE, GENERATOR, WEIGHT
-from drawbar.testing.rules import Broken, drawing_nothing, reporting, require_same
+from drawbar.assembly.specs import train_spec
+from drawbar.assembly.training import count_steps
+from drawbar.testing.defaults import (
+    LONG_BUDGET,
+    STEPS,
+    network_with_spare,
+    tiny,
+    with_callback,
+    with_training,
+    with_training_defaults,
+)
+from drawbar.testing.harness import NARROW_ROUNDING, Harness, harness_for
+from drawbar.testing.probe import GENERATOR, METRIC, WEIGHT
+from drawbar.testing.rules import ContractViolation, drawing_nothing, reporting, require_same
 from drawbar.testing.running import TIMEOUT_IN_S, saved_weights
-from drawbar.testing.trial import NARROW_ROUNDING, trying
+from drawbar.testing.snapshots import differences
+from drawbar.train.hookspecs import hookimpl
+from drawbar.train.run import Run
+
+
+@reporting
+def check_update(
+    update: Any, *, ranks: int = 2, ignore: Collection[str] = (), timeout_in_s: float = TIMEOUT_IN_S, **config: Any
+) -> None:
+    """An update rule moves the weights, does so alike under accumulation and on several ranks, and keeps its state."""
+    advice = "Decide by step.number and by what step.backward and step.norm return, which are over the whole batch."
+    with harness_for("update rule", "update", config | {"update": update}, ranks, ignore, timeout_in_s) as harness:
+        _require_movement(harness, "An update rule", "Call step.backward(), and then step.apply().")
+        if not harness.depends_on_split:
+            runs = {
+                f"in {count} micro-batches": harness.learned(
+                    harness.run(with_training(harness.keys, gradient_accumulation=count))
+                )
+                for count in (1, 3)
+            }
+            require_same("Accumulation does not change an update", advice, runs, harness.tolerance)
+        harness.check_resuming()
+        harness.check_ranks(advice=advice)
 
 
 @reporting
@@ -24,20 +54,19 @@ def check_optimizer(
 ) -> None:
     """An optimizer moves the weights, follows a schedule, passes over a missing gradient, and keeps its state."""
     keys = {"model": tiny(network_with_spare)} | config | {"optimizer": optimizer}
-    with trying("optimizer", "optimizer", keys, ranks, ignore, timeout_in_s) as trial:
-        weights = trial.picked(trial.unbroken, [WEIGHT])
-        first, last = ({f.name: v for f, v in weights.items() if f.step == step} for step in (1, max(weights).step))
-        if not differences(first, last):
-            raise Broken("An optimizer moves the weights", "They stayed as they were.", "Update them in place.")
-        if "train/lr" in trial.unbroken.result.metrics:
-            slowed = trial.run(trial.keys | {"schedule": {"use": "piecewise", "points": {2: 0.3}}})
-            if not differences(saved_weights(trial.unbroken.result), saved_weights(slowed.result)):
+    with harness_for("optimizer", "optimizer", keys, ranks, ignore, timeout_in_s) as harness:
+        _require_movement(harness, "An optimizer", "Update them in place.")
+        if "train/lr" in harness.uninterrupted.result.metrics:
+            slowed = harness.run(harness.keys | {"schedule": {"use": "piecewise", "points": {2: 0.3}}})
+            if not differences(saved_weights(harness.uninterrupted.result), saved_weights(slowed.result)):
                 found = "The weights are the same with a schedule as without."
-                raise Broken("An optimizer follows the schedule", found, 'Read group["lr"] anew in each step.')
-        trial.check_resuming(
+                raise ContractViolation(
+                    "An optimizer follows the schedule", found, 'Read group["lr"] anew in each step.'
+                )
+        harness.check_resuming(
             advice="Keep all that changes in self.state[parameter] or in the groups, not in attributes."
         )
-        trial.check_ranks(advice="Draw from a generator of your own, seeded alike on all ranks.")
+        harness.check_ranks(advice="Draw from a generator of your own, seeded alike on all ranks.")
 
 
 @reporting
@@ -47,22 +76,25 @@ def check_schedule(
     """A schedule gives a factor for each step of a budget of 10,000, and depends on nothing but the step."""
     keys = with_training_defaults(config | {"schedule": schedule}, num_train_steps=LONG_BUDGET)
     rule, advice = "A schedule is a function of the step", "Compute the factor from the argument, and keep no state."
-    with trying("schedule", "schedule", keys, ranks, ignore, timeout_in_s) as trial:
+    with harness_for("schedule", "schedule", keys, ranks, ignore, timeout_in_s) as harness:
         sides = {}
         for side, direction in (("when asked in order", 1), ("when asked from the last step back", -1)):
-            with trial.assembly() as assembly:
-                steps = range(assembly.total_steps)
-                function = assembly.blueprint.optimizer.schedules()[0].build(total_steps=len(steps))
+            with harness.assembly() as assembly:
+                spec = train_spec(assembly.spec)
+                steps = range(count_steps(assembly, assembly.start_mesh(), assembly.build_planner(spec.data)))
+                function = assembly.build(spec.optimizer.schedules(len(steps))[0])
             with drawing_nothing(rule, advice):
                 sides[side] = factors = {f"factor {step}": function(step) for step in steps[::direction]}
             for name, factor in factors.items():
                 if not isinstance(factor, int | float) or not 0 <= factor < math.inf:
                     found = f"The {name} of {len(steps):,} is {factor!r}."
-                    raise Broken("A factor is a finite number, 0 or more", found, "Clamp it, and return a float.")
+                    raise ContractViolation(
+                        "A factor is a finite number, 0 or more", found, "Clamp it, and return a float."
+                    )
         require_same(rule, advice, sides)
-        trial.stop_after = STEPS
-        trial.check_resuming()
-        trial.check_ranks()
+        harness.stop_after = STEPS
+        harness.check_resuming()
+        harness.check_ranks()
 
 
 @reporting
@@ -71,36 +103,43 @@ def check_precision(
 ) -> None:
     """A precision learns about what full precision does, puts torch's switches back, and keeps its loss scale."""
     keys = with_callback(config | {"precision": precision}, "overflow", _Overflow())
-    with trying("precision", "precision", keys, ranks, ignore, timeout_in_s) as trial:
+    with harness_for("precision", "precision", keys, ranks, ignore, timeout_in_s) as harness:
         before = _switches()
-        narrow = trial.unbroken
+        narrow = harness.uninterrupted
         require_same(
             "A precision puts torch's global switches back",
             "Make active() a context that undoes what it set.",
             {"before the run": before, "after it": _switches()},
         )
-        full = trial.run(trial.keys | {"precision": None})
+        full = harness.run(harness.keys | {"precision": None})
         skipped = [
             f.step
-            for f, value in trial.picked(narrow, [FIGURE]).items()
+            for f, value in harness.select(narrow, [METRIC]).items()
             if f.name == "train/skipped_steps" and value > 1
         ]
         sides = {
             side: {
                 f: v
-                for f, v in trial.picked(run, [GENERATOR, FIGURE]).items()
+                for f, v in harness.select(run, [GENERATOR, METRIC]).items()
                 if _is_compared(f, min(skipped, default=math.inf))
             }
             for side, run in (("in full precision", full), ("in this one", narrow))
         }
         advice = "Give scale() as the factor on the loss, and leave it to Drawbar to divide the gradient."
         require_same("A precision changes a run only by rounding", advice, sides, NARROW_ROUNDING)
-        trial.check_resuming()
-        trial.check_ranks(same_result=False)
+        harness.check_resuming()
+        harness.check_ranks(same_result=False)
+
+
+def _require_movement(harness: Harness, who: str, advice: str) -> None:
+    weights = harness.select(harness.uninterrupted, [WEIGHT])
+    first, last = ({key.name: v for key, v in weights.items() if key.step == step} for step in (1, max(weights).step))
+    if not differences(first, last):
+        raise ContractViolation(f"{who} moves the weights", "They stayed as they were.", advice)
 
 
 class _Overflow:
-    """Spoils one gradient, so that a loss scale has something to remember."""
+    """Makes one gradient infinite, so that a loss scale has something to remember."""
 
     @hookimpl
     def on_before_optimizer_step(self, run: Run) -> None:
@@ -108,9 +147,9 @@ class _Overflow:
             next(p.grad for p in run.model.parameters() if p.grad is not None).mul_(math.inf)
 
 
-def _is_compared(fact: Any, first_skip: float) -> bool:
+def _is_compared(key: Any, first_skip: float) -> bool:
     """A loss scale may skip steps of its own, and the runs part from there."""
-    return bool(fact.kind == GENERATOR or (fact.step < first_skip and fact.name in ("train/loss", "train/grad_norm")))
+    return bool(key.kind == GENERATOR or (key.step < first_skip and key.name in ("train/loss", "train/grad_norm")))
 
 
 def _switches() -> dict[str, Any]:

@@ -12,12 +12,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from drawbar.inference import settings
+from drawbar.assembly.specs import output_spec
 from drawbar.inference.writers import Writer
+from drawbar.jobs.trainer import Trainer
 from drawbar.testing.defaults import network, tiny
-from drawbar.testing.facts import flat
-from drawbar.testing.rules import Broken, checking, reporting, require_same
-from drawbar.trainer import Trainer
+from drawbar.testing.rules import ContractViolation, checking, reporting, require_same
+from drawbar.testing.snapshots import flat
 
 Row = Mapping[str, Any]
 
@@ -40,7 +40,7 @@ def check_writer(
     with tempfile.TemporaryDirectory() as folder, checking("writer", advice):
         files, first = _Files(Path(folder), read), _built(writer)
         if not isinstance(suffix := getattr(first, "suffix", None), str) or not suffix.startswith("."):
-            raise Broken("A writer has a suffix", f"It is {suffix!r}.", 'Set it as in suffix = ".jsonl".')
+            raise ContractViolation("A writer has a suffix", f"It is {suffix!r}.", 'Set it as in suffix = ".jsonl".')
         whole = files.content(files.write(_built(writer), rows))
         _check_every_row(writer, files, rows, whole)
         parts = [files.write(first, rows[:1])]
@@ -52,7 +52,7 @@ def check_writer(
             "A part is the same after a restart",
             f"Write each part as a whole file. Put what later parts must agree with in state_dict(). {_READING}",
             {
-                "in an unbroken job": flat(files.content(parts[1]), "the second part"),
+                "in an uninterrupted job": flat(files.content(parts[1]), "the second part"),
                 "after a restart": flat(files.content(files.write(restarted, rows[1:-1])), "the second part"),
             },
         )
@@ -78,7 +78,9 @@ class _Files:
         stream = iter(copy.deepcopy(list(rows)))
         path = self._filled(writer, lambda file: writer.write(stream, file))
         if left := len(list(stream)):
-            raise Broken("A writer writes every row", f"It left {left} of {len(rows)} unread.", "Read them to the end.")
+            raise ContractViolation(
+                "A writer writes every row", f"It left {left} of {len(rows)} unread.", "Read them to the end."
+            )
         return path
 
     def join(self, writer: Any, parts: list[Path]) -> Path:
@@ -94,24 +96,24 @@ class _Files:
             fill(file)
             if file.closed:
                 advice = "Do not close it, and detach() an io.TextIOWrapper around it."
-                raise Broken("A writer leaves its file open", "The file is closed.", advice)
+                raise ContractViolation("A writer leaves its file open", "The file is closed.", advice)
         return path
 
 
 def _check_every_row(writer: Any, files: _Files, rows: Sequence[Row], whole: list[Any]) -> None:
     rule, advice = "A writer writes every row", "Write the row that you looked at first, and flush the last ones."
     if files.read and len(whole) != len(rows):
-        raise Broken(rule, f"Of {len(rows)} rows, {len(whole)} were read back.", advice)
+        raise ContractViolation(rule, f"Of {len(rows)} rows, {len(whole)} were read back.", advice)
     for slot in (0, len(rows) - 1):
         changed = [*rows[:slot], {**rows[1], "__key__": rows[1]["__key__"] * 2}, *rows[slot + 1 :]]
         if not files.read and files.content(files.write(_built(writer), changed)) == whole:
-            raise Broken(rule, f"The file is the same with another row {slot} of {len(rows)}.", advice)
+            raise ContractViolation(rule, f"The file is the same with another row {slot} of {len(rows)}.", advice)
 
 
 def _built(writer: Any) -> Any:
     entry = copy.deepcopy(writer if isinstance(writer, dict) else {"use": writer})
     assembly = Trainer(model=tiny(network), output={"path": "unused/"} | entry)._assembly
-    return assembly.build(settings.output_recipe(assembly.blueprint).writer, Writer)
+    return assembly.build(output_spec(assembly.spec).writer, Writer)
 
 
 def _some_rows() -> list[Row]:

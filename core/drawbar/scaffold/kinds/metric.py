@@ -1,4 +1,4 @@
-"""A metric for Drawbar: a figure over a whole validation set. `drawbar.Metric` describes each method."""
+"""A metric for Drawbar: a value over a whole validation set. `drawbar.Metric` describes each method."""
 
 import math
 from collections.abc import Callable

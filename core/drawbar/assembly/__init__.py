@@ -1,0 +1,1 @@
+"""From a config to frozen specs, and from those to the objects of a job."""

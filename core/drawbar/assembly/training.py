@@ -1,0 +1,127 @@
+"""Puts a training job's parts together, in order, without touching the run directory."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+import drawbar
+from drawbar.assembly.builder import Assembly
+from drawbar.assembly.signatures import training_signature
+from drawbar.assembly.specs import TrainSpec
+from drawbar.base import rng
+from drawbar.base.errors import ConfigError
+from drawbar.checkpoint.retention import Retention
+from drawbar.checkpoint.store import CheckpointStore
+from drawbar.comm.mesh import Mesh
+from drawbar.components.signature import Signature
+from drawbar.data.loader import Loader
+from drawbar.data.plan import Planner
+from drawbar.rundir.directory import RunDirectory
+from drawbar.train.checkpoint_manager import CheckpointManager
+from drawbar.train.evaluation import Evaluator
+from drawbar.train.loop import Loop
+from drawbar.train.reporting import Display, Reporter
+from drawbar.train.signals import SignalHandler
+from drawbar.train.updater import Updater
+
+_log = logging.getLogger("drawbar")
+
+
+class Training(NamedTuple):
+    loop: Loop
+    signature: Signature
+    generators: rng.TrainingRNG
+
+
+def assemble_training(
+    assembly: Assembly,
+    spec: TrainSpec,
+    stack: ExitStack,
+    directory: RunDirectory,
+    display: Display,
+    *,
+    stop_after: int | None = None,
+    restoring: bool = False,
+    **parts: Any,
+) -> Training:
+    """`stack` takes what must be closed. `parts` go to `Assembly.build_job`."""
+    training, store, mesh = assembly.training, CheckpointStore(assembly.save_dir), assembly.start_mesh()
+    planner = assembly.build_planner(spec.data)
+    sets, metrics = assembly.build_validation(spec.validation)
+    total_steps = count_steps(assembly, mesh, planner)
+    sources = [*planner.sources.values(), *(each.data for each in sets.values())]
+    fetcher = stack.enter_context(assembly.start_fetcher(mesh, sources))
+    if training.num_workers and any(source.iterable for source in planner.sources.values()):
+        _log.warning("Iterable sources are read in the training process, without workers.")
+
+    rule = assembly.build_function(spec.update)
+    runner = assembly.build_runner(mesh, restoring)
+    _refuse_split_coupled_loss(assembly, runner.losses, rule)
+    scaler = stack.enter_context(runner.precision.active(mesh.device))
+    schedules = {each.path: assembly.build_function(each) for each in spec.optimizer.schedules(total_steps)}
+    optimizers = spec.optimizer.build(runner.model, schedules)
+    stack.callback(optimizers.reset_rates)
+    stack.callback(optimizers.zero_grad)
+
+    job = assembly.build_job("train", runner, fetcher, optimizers=optimizers, total_steps=total_steps, **parts)
+    loader = Loader(planner, fetcher, min(total_steps, stop_after or total_steps))
+    updater = Updater(job, optimizers, rule, scaler)
+    signature = training_signature(assembly.spec, spec, runner.model, planner, fetcher.workers, total_steps)
+    generators = rng.TrainingRNG(
+        mesh.device, lambda: rng.derive_seed(training.seed, "training", job.progress.step, mesh.data_rank)
+    )
+    versions = {"drawbar": drawbar.__version__, "torch": str(torch.__version__), **assembly.spec.resolver.plugins}
+    checkpoints = CheckpointManager(
+        job,
+        optimizers,
+        states={"progress": job.progress, "skips": updater.skips, "components": job.states, "data": loader},
+        rank_states={"window": job.accumulator, "components": job.states, "rng": generators},
+        retention=Retention(store, training.checkpoint_max_to_keep, training.keep_best),
+        manifest={"versions": versions, "signature": signature.to_json()},
+        before_commit=directory.before_commit,
+    )
+    loop = Loop(
+        job=job,
+        loader=loader,
+        optimizers=optimizers,
+        updater=updater,
+        evaluator=Evaluator(job, sets, metrics, training),
+        reporter=Reporter(job, loader, optimizers, updater.skips, directory, display),
+        checkpoints=checkpoints,
+        signals=SignalHandler(mesh.world_size),
+        stop_after=stop_after,
+    )
+    return Training(loop, signature, generators)
+
+
+def count_steps(assembly: Assembly, mesh: Mesh, planner: Planner) -> int:
+    """The budget. One in epochs counts on from the newest checkpoint, since the batch size may have changed."""
+    training = assembly.training
+    if training.num_epochs is None:
+        return training.num_train_steps or 0
+    (name, source), *others = planner.sources.items()
+    if others or source.length is None:
+        raise ConfigError("needs a single source that has a length. Set num_train_steps.", "training.num_epochs")
+
+    def position() -> tuple[int, int]:
+        newest = CheckpointStore(assembly.save_dir).newest_committed()
+        return (newest.step, newest.manifest["consumed"].get(name, 0)) if newest else (0, 0)
+
+    step, consumed = mesh.on_rank_zero(position)
+    left = (training.num_epochs * source.length - consumed) / training.global_batch_size
+    return max(step + math.ceil(round(left, 6)), 1)
+
+
+def _refuse_split_coupled_loss(assembly: Assembly, losses: Mapping[str, Any], rule: object) -> None:
+    if assembly.training.gradient_accumulation > 1 and not getattr(rule, "joins_micro_batches", False):
+        for path, loss in losses.items():
+            if getattr(loss, "couples_samples", False):
+                advice = "Or use an update rule that joins the micro-batches, as grad_cache does."
+                message = f"must be 1, since the {path} couples the samples of a batch. {advice}"
+                raise ConfigError(message, "training.gradient_accumulation")

@@ -1,0 +1,1 @@
+"""What every other package may import: errors, protocols, storage, random generators and the state codec."""

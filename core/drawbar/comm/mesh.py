@@ -1,0 +1,55 @@
+"""Which process this is, and the collectives that core builds on the backend's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from drawbar.base import errors
+from drawbar.base.codec import from_bytes, to_bytes
+from drawbar.base.protocols import Backend
+
+T = TypeVar("T")
+
+
+class Mesh:
+    """`rank` and `world_size` count processes. `data_rank` and `data_size` count those that see different samples.
+
+    Splitting, gradient scaling, seeds and `all_gather` use the second pair. Every backend is data parallel only, so
+    the pairs are equal.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.device = backend, backend.device
+        self.rank, self.world_size = backend.rank, backend.world_size
+        self.data_rank, self.data_size = self.rank, self.world_size
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's tree of tensors and JSON values. Tensors arrive as copies on the CPU."""
+        return [from_bytes(payload) for payload in self.backend.exchange(to_bytes(value))]
+
+    def gather_data(self, value: T) -> list[T]:
+        """A value from each data rank, such as its metric sums or rows. A single one gets its own back, uncopied."""
+        return [value] if self.data_size == 1 else self.gather(value)
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0. Every rank gets its result, or raises its error."""
+        if self.world_size == 1:
+            return work()
+        try:
+            outcome: dict[str, Any] = {"result": work()} if self.rank == 0 else {}
+        except errors.DrawbarError as error:
+            outcome = {"error": type(error).__name__, "message": str(error)}
+        outcome = self.gather(outcome)[0]
+        if "error" in outcome:
+            raise getattr(errors, outcome["error"], errors.CheckpointError)(outcome["message"])
+        return cast(T, outcome["result"])
+
+    def all_gather_rows(self, rows: Tensor, dummy: bool = False) -> Tensor:
+        """This rank's rows, then the others'. The rows of a dummy batch reach no other rank."""
+        parts = self.backend.all_gather(rows[:0] if dummy else rows)
+        own = [rows] if dummy else []
+        return torch.cat([*own, *parts[self.data_rank :], *parts[: self.data_rank]])

@@ -1,0 +1,1 @@
+"""From a config entry to a live component, and what is saved of it."""

@@ -1,0 +1,100 @@
+"""A source together with how it is mapped, collated and ordered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sized
+from typing import Any
+
+import attrs
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from drawbar.base.errors import ConfigError
+from drawbar.base.rng import derive_seed
+from drawbar.data.order import Indices, permute
+
+_ORDER_CHUNK = 8192
+_EPOCHS_A_CHUNK = 8  # a source with an order of its own is asked once for each
+
+
+@attrs.frozen
+class Data:
+    """A source with the settings that a config writes beside `use`."""
+
+    source: Any
+    map: Any = attrs.field(default=None, kw_only=True)
+    collate: Any = attrs.field(default=None, kw_only=True)
+    shuffle: bool | None = attrs.field(default=None, kw_only=True)
+    """By default, training data is shuffled and other data is not."""
+    weights: str | None = attrs.field(default=None, kw_only=True)
+    """For a validation set: the named weights to score, such as "ema"."""
+
+
+class BoundSource:
+    """One named source of a run. A position counts the samples taken from it, through all epochs."""
+
+    def __init__(self, path: str, name: str, data: Data, seed: int, training: bool) -> None:
+        self.path, self.name, self.dataset = path, name, data.source
+        self.map: Callable[[Any], Any] | None = data.map
+        self.collate: Callable[[list[Any]], Any] | None = data.collate or getattr(self.dataset, "collate_samples", None)
+        self.seed = derive_seed(seed, "training" if training else "evaluation", name)
+        self.iterable = _is_iterable(self.dataset, path)
+        self.length = len(self.dataset) if isinstance(self.dataset, Sized) else None
+        self.shuffle = training and not self.iterable if data.shuffle is None else data.shuffle
+        if self.length == 0:
+            raise ConfigError("has no samples", path)
+        if self.shuffle and self.iterable:
+            raise ConfigError("an iterable source cannot be shuffled; it sets its own order", f"{path}.shuffle")
+        self.read_draws = _draws(self.dataset) and not self.iterable
+        self.map_draws = self.map is not None and _draws(self.map)
+        self.collate_draws = self.collate is not None and _draws(data.collate or self.dataset)
+        self.reads_batches = hasattr(self.dataset, "read_batch") and not (self.read_draws or self.map or data.collate)
+        self.lanes: int | None = getattr(self.dataset, "lanes", None) if self.shuffle else None
+        has_order = self.shuffle and hasattr(self.dataset, "shuffled")
+        self._chunk_size = min(_ORDER_CHUNK, _EPOCHS_A_CHUNK * (self.length or 1)) if has_order else _ORDER_CHUNK
+        self._chunk_start = 0
+        self._positions = self._indices = np.empty(0, np.int64)
+
+    def span(self, start: int, count: int) -> tuple[Indices, Indices]:
+        """`count` positions from `start`, and the samples at them. An iterable's samples are known by position."""
+        offset = start - self._chunk_start
+        if offset < 0 or offset + count > len(self._indices):
+            positions = np.arange(start, start + max(count, self._chunk_size), dtype=np.int64)
+            self._chunk_start, self._positions, self._indices, offset = start, positions, self._order(positions), 0
+        return self._positions[offset : offset + count], self._indices[offset : offset + count]
+
+    def apply_map(self, sample: Any) -> Any:
+        assert self.map is not None
+        return self.dataset.apply_map(self.map, sample) if hasattr(self.dataset, "apply_map") else self.map(sample)
+
+    def key(self, index: int) -> str | int:
+        return str(self.dataset.sample_key(index)) if hasattr(self.dataset, "sample_key") else index
+
+    def _order(self, positions: Indices) -> Indices:
+        if self.iterable or self.length is None:
+            return positions
+        epochs, offsets = np.divmod(positions, self.length)
+        if not self.shuffle:
+            return np.asarray(offsets)
+        if not hasattr(self.dataset, "shuffled"):
+            return permute(offsets, self.length, self.seed, epochs)
+        by_epoch = [
+            self.dataset.shuffled(offsets[epochs == epoch], self.seed, int(epoch)) for epoch in np.unique(epochs)
+        ]
+        return np.concatenate(by_epoch).astype(np.int64)
+
+
+def _draws(component: Any) -> bool:
+    return bool(getattr(component, "draws_random", True))
+
+
+def _is_iterable(source: Any, path: str) -> bool:
+    if isinstance(source, DataLoader):
+        raise ConfigError("is a DataLoader. Give its dataset; Drawbar shuffles and batches by itself.", path)
+    if isinstance(source, dict):
+        raise ConfigError("is a dict. Wrap a tree of tensors in drawbar.TensorSource.", path)
+    if isinstance(source, Sized) and hasattr(source, "__getitem__") and not isinstance(source, IterableDataset):
+        return False
+    if not isinstance(source, Iterable):
+        raise ConfigError(f"a source needs __len__ and __getitem__, or __iter__; got a {type(source).__name__}", path)
+    return True

@@ -1,1 +1,0 @@
-"""The hooks, the `run` view that they get, and the calling of them."""

@@ -1,0 +1,119 @@
+"""Drawbar from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from torch import nn
+
+from drawbar.assembly.builder import Assembly
+from drawbar.base.errors import ConfigError
+from drawbar.config.loading import load_config, structure_config
+from drawbar.config.origin import Origin
+from drawbar.config.schema import Config, TrainingConfig
+from drawbar.jobs.evaluate import evaluate
+from drawbar.jobs.fit import FitResult, fit
+from drawbar.jobs.predict import PredictResult, predict
+
+
+class Trainer:
+    """The keywords are the config's top-level keys. Each takes a live object, or what a config would say."""
+
+    def __init__(
+        self,
+        *,
+        model: Any,
+        loss: Any = None,
+        losses: Mapping[str, Any] | None = None,
+        update: Any = None,
+        frozen: Mapping[str, Any] | None = None,
+        train_data: Any = None,
+        mixer: Any = None,
+        validation_data: Any = None,
+        optimizer: Any = None,
+        schedule: Any = None,
+        backend: Any = None,
+        precision: Any = None,
+        metrics: Mapping[str, Mapping[str, Any]] | None = None,
+        which_metrics: str | Sequence[str] | None = None,
+        callbacks: Sequence[Any] | Mapping[str, Any] | None = None,
+        inference_data: Any = None,
+        predict: Any = None,
+        output: Any = None,
+        training: TrainingConfig | Mapping[str, Any] | None = None,
+        signature: Mapping[str, Any] | None = None,
+        vars: Mapping[str, Any] | None = None,
+    ) -> None:
+        keywords = {key: value for key, value in locals().items() if key != "self"}
+        self._assembly = Assembly(structure_config(keywords, Origin()), Origin())
+
+    @property
+    def config(self) -> Config:
+        return self._assembly.config
+
+    @property
+    def model(self) -> nn.Module:
+        """The plain model. It is built when first needed."""
+        return self._assembly.build_runner(self._assembly.start_mesh()).model
+
+    def fit(self, *, stop_after: int | None = None, accept_changes: bool = False) -> FitResult:
+        """Train, resuming from the newest valid checkpoint in `save_dir` if there is one.
+
+        On Ctrl-C or SIGTERM this saves, then raises `KeyboardInterrupt` or `SystemExit`.
+        """
+        if stop_after is not None and stop_after < 1:
+            raise ConfigError(f"must be 1 or more, got {stop_after}", "stop_after")
+        return fit(self._assembly, stop_after, accept_changes)
+
+    def evaluate(
+        self,
+        *,
+        checkpoint: int | str | os.PathLike[str] | None = None,
+        weights: str | None = None,
+        sets: str | Sequence[str] = (),
+        watch: bool = False,
+    ) -> dict[str, float]:
+        """Evaluate a checkpoint on the validation `sets`, by default all, and return the metrics by their logged names.
+
+        `checkpoint` is a step, "best", a URL, or by default the newest. It is loaded into the model, and stays there.
+        "none" takes the model as it is, as does the default if the model is a live object and `save_dir` has no
+        checkpoint. `weights` picks named weights, such as "ema". With `watch`, this follows a running job to its end.
+        """
+        chosen = [sets] if isinstance(sets, str) else sets
+        return evaluate(self._assembly, _text(checkpoint), weights, chosen, watch)
+
+    def predict(
+        self,
+        *,
+        checkpoint: int | str | os.PathLike[str] | None = None,
+        weights: str | None = None,
+        source: str | None = None,
+    ) -> PredictResult:
+        """Write a row to `output` for each sample of `inference_data`, resuming where a stopped job left off.
+
+        `checkpoint` and `weights` are as for `evaluate`. `source` picks one of several in `inference_data`.
+        """
+        return predict(self._assembly, _text(checkpoint), weights, source)
+
+    def close(self) -> None:
+        """Release what the backend holds, such as a process group."""
+        self._assembly.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _text(checkpoint: int | str | os.PathLike[str] | None) -> str | None:
+    return None if checkpoint is None else str(checkpoint) if isinstance(checkpoint, int) else os.fspath(checkpoint)
+
+
+def from_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Trainer:
+    """The trainer that `drawbar run PATH KEY=VALUE ...` would build."""
+    trainer = Trainer.__new__(Trainer)
+    trainer._assembly = Assembly(*load_config(path, overrides))
+    return trainer

@@ -1,0 +1,160 @@
+"""Saves a run's model, optimizers and named stateful objects, and loads them again."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from drawbar.base.codec import Encoder
+from drawbar.base.errors import CheckpointError
+from drawbar.base.naming import model_state
+from drawbar.base.storage import check_guards
+from drawbar.checkpoint.format import WEIGHTS_PREFIX, Checkpoint
+from drawbar.checkpoint.frozen import FrozenFiles, without
+from drawbar.checkpoint.retention import Retention
+from drawbar.checkpoint.saver import RANK_SECTION, Saver, Snapshot
+from drawbar.checkpoint.weights import adopt_buffers, fill_model, read_named_weights, stored_weights
+from drawbar.components.state import without_changed
+from drawbar.optim.container import Optimizers
+from drawbar.train.run import Job
+
+_log = logging.getLogger("drawbar")
+
+
+class Stateful(Protocol):
+    """State that is the same on all ranks."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+class RankStateful(Protocol):
+    """Each rank's own state. If the number of ranks changed, a rank may get several saved states, or none."""
+
+    def rank_state_dict(self) -> Any: ...
+
+    def load_rank_state_dicts(self, states: list[Any], /) -> None: ...
+
+
+class CheckpointManager:
+    def __init__(
+        self,
+        job: Job,
+        optimizers: Optimizers,
+        states: Mapping[str, Stateful],
+        rank_states: Mapping[str, RankStateful],
+        retention: Retention,
+        manifest: Mapping[str, Any],
+        before_commit: Callable[[bool], None],
+    ) -> None:
+        """`manifest` has what is the same for every save. `before_commit` is told whether the run is finished."""
+        self.retention = retention
+        self.last_path: str | None = None
+        self._job, self._optimizers, self._states, self._rank_states = job, optimizers, states, rank_states
+        self._manifest, self._before_commit = manifest, before_commit
+        self._mesh, self._model, self._progress = job.runner.mesh, job.runner.model, job.progress
+        self.saver = Saver(retention.store, self._mesh, self._committed)
+        self._frozen = FrozenFiles(retention.store, self._mesh)
+        self._saved = self._mark()
+        self._revisions: dict[int, int] = {}
+
+    def begin(self) -> None:
+        """Before the first step. State that cannot be stored should fail now, not at the first save."""
+        for state in (self._job.states.state_dict(), self._job.states.rank_state_dict()):
+            Encoder().encode(state)
+        if not self._progress.resumed:
+            self._frozen.begin(model_state(self._model))
+
+    def is_saved(self) -> bool:
+        """Whether the newest checkpoint holds all that has happened."""
+        return self._mark() == self._saved
+
+    def save(self, consumed: Mapping[str, int], prune: bool = True) -> None:
+        """Copy the state aside. It is written, committed and pruned after in the background."""
+        self.saver.wait()
+        self._mesh.on_rank_zero(
+            lambda: check_guards(self.retention.store.root)
+        )  # no rank writes once the lease is lost
+        step, finished, metrics = self._progress.step, self._progress.finished, self._progress.metrics()
+        self.retention.add(step, metrics)
+        frozen = self._frozen.update(weights := model_state(self._model))
+        manifest = {
+            "finished": finished,
+            "consumed": dict(consumed),
+            "world_size": self._mesh.world_size,
+            "metrics": {name: value if math.isfinite(value) else None for name, value in metrics.items()},
+            "keep_best": self.retention.rule,
+            **self._manifest,
+            "frozen": frozen,
+        }
+        shared = {name: each.state_dict() for name, each in self._states.items()}
+        sections = {
+            "model": without(weights, frozen),
+            "optimizer": self._optimizers.state_dict(),
+            **{WEIGHTS_PREFIX + name: dict(each) for name, each in self._job.states.named_weights().items()},
+            "state": shared | {"elapsed": self._progress.timings.elapsed, "weights": self._job.states.weight_owners()},
+            RANK_SECTION: {name: each.rank_state_dict() for name, each in self._rank_states.items()},
+        }
+        revision = self._revisions.get(step, -1) + 1
+        self._saved, self._revisions = self._mark(), {step: revision}
+        self.saver.save(
+            Snapshot(step, sections, set(map(id, self._learned_tensors())), manifest, revision),
+            lambda: self._before_commit(finished),
+            lambda checkpoint: self.retention.prune(checkpoint, keep_all=not prune),
+        )
+
+    def load(self, checkpoint: Checkpoint, changed: Sequence[str], accept_misfit: bool) -> None:
+        """This only reads. `changed` are the keys in which the signature differs: what they affect starts anew."""
+        mesh, fits = self._mesh, self._load_model_and_optimizers(checkpoint, changed, accept_misfit)
+        shared = checkpoint.read("state")
+        shared["progress"] |= {"step": checkpoint.step, "elapsed": shared["elapsed"]}
+        shared["components"] = without_changed(shared["components"], changed)
+        if any(key.startswith(("mixer", "train_data")) for key in changed):
+            shared["data"]["carry"] = None
+        for name, each in self._states.items():
+            if name in shared:  # an earlier release may not have saved it
+                each.load_state_dict(shared[name])
+        for owner, names in self._job.states.match_weight_owners(shared["weights"]) if fits else ():
+            owner.load_named_weights(read_named_weights(checkpoint, names, self._model, mesh.backend.shard_of))
+        saved_by = range(mesh.rank, checkpoint.manifest["world_size"], mesh.world_size)
+        of_ranks = [checkpoint.read(RANK_SECTION, saved_by=rank) for rank in saved_by]
+        for name, own in self._rank_states.items():
+            own.load_rank_state_dicts([state[name] for state in of_ranks if name in state])
+        self._optimizers.set_rates(checkpoint.step - 1)  # this step may still have to be logged
+        self.retention.resume(checkpoint, mesh.on_rank_zero(self.retention.stored_scores))
+        self._saved, self._revisions = self._mark(), {checkpoint.step: checkpoint.manifest["revision"]}
+        self.last_path = checkpoint.folder.url
+
+    def _load_model_and_optimizers(self, checkpoint: Checkpoint, changed: Sequence[str], accept_misfit: bool) -> bool:
+        """Returns whether the saved weights fit the model."""
+        model, shard_of = self._model, self._mesh.backend.shard_of
+        stored = stored_weights(checkpoint, None, shard_of)
+        if same_model := not any(key.startswith("model") for key in changed):
+            adopt_buffers(model, stored, self._mesh.device)
+        report = fill_model(model, stored, str(checkpoint.folder), strict=False)
+        if not report.fits and not accept_misfit:
+            message = f"the model has changed since {checkpoint.folder}: {report}. To go on, use --accept-changes."
+            raise CheckpointError(message)
+        if not report.fits:
+            _log.warning("The model changed: %s", report)
+        self._frozen.begin(model_state(model), checkpoint if same_model and report.fits else None)
+        section = checkpoint.section("optimizer", shard_of)
+        same_options = report.fits and not any(key.startswith("optimizer") for key in changed)
+        self._optimizers.load_state_dict(section.tree, section.read, set(report.loaded), same_options)
+        return report.fits
+
+    def _learned_tensors(self) -> list[Tensor]:
+        states = [state for state in self._optimizers.state.values() if isinstance(state, Mapping)]
+        return [*self._optimizers.parameters, *(v for each in states for v in each.values() if isinstance(v, Tensor))]
+
+    def _mark(self) -> object:
+        return self._progress.step, self._progress.logged_rows, self._progress.finished
+
+    def _committed(self, step: int, path: str) -> None:
+        self.last_path = path
+        self._job.hooks.call("on_checkpoint", run=self._job.run, step=step, path=path)

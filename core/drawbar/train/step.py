@@ -1,0 +1,299 @@
+"""`Step`, what an update rule works with. The rule decides the passes, and `Step` keeps each of them right."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from drawbar.base.errors import ConfigError, suggest
+from drawbar.base.loss import LossResult, Number, nonzero
+from drawbar.optim.container import GroupNames, Optimizers, Selection
+from drawbar.train.accumulator import number
+from drawbar.train.buffers import Backup
+from drawbar.train.gradients import Gradients, gradients_of
+from drawbar.train.model_runner import MAIN_LOSS, detached
+from drawbar.train.passes import MicroBatch, Passes
+from drawbar.train.run import Job, Run
+from drawbar.train.scalars import StepScalars, is_nonfinite
+
+T = TypeVar("T")
+
+
+class UpdateRule(Protocol):
+    """Decides a step's passes, by calling `step.backward` and `step.apply`.
+
+    Optional members:
+
+    - `single_pass = True`: it runs one loss once, so nothing needs to be kept for a replay.
+    - `joins_micro_batches = True`: a loss that couples samples sees the whole batch, so accumulation is allowed.
+    """
+
+    def __call__(self, step: Step, /) -> None: ...
+
+
+def standard(step: Step) -> None:
+    """One backward pass of `loss`, and one step of every optimizer."""
+    step.backward()
+    step.apply()
+
+
+standard.single_pass = True  # type: ignore[attr-defined]
+
+
+class StepSetup(NamedTuple):
+    """What all steps of a job share."""
+
+    job: Job
+    optimizers: Optimizers
+    scalars: StepScalars
+    gradients: Gradients
+    single_pass: bool
+    skips_on_device: bool
+    """Whether the optimizers can be told to skip without the host reading the flag."""
+
+
+class BackwardPass(NamedTuple):
+    """`loss` and `weight` are over all ranks. `results` are those of this rank's micro-batches."""
+
+    loss: Number
+    weight: Number
+    results: list[LossResult]
+
+
+@attrs.define
+class StepRecord:
+    """What a rule did: the first backward pass of each loss, and each `apply`'s gradient norm and skip."""
+
+    passes: dict[str, BackwardPass] = attrs.Factory(dict)
+    applies: list[tuple[Number, Tensor | bool]] = attrs.Factory(list)
+
+
+class _NonFinite(Exception):
+    """Leaves an optimizer's `step` from inside its closure."""
+
+
+class Step:
+    """One training step. Every rank must make the same calls in the same order.
+
+    Numbers come back as floats on the CPU, and as tensors on an accelerator, where reading one waits for the device.
+    """
+
+    def __init__(
+        self, setup: StepSetup, parts: list[tuple[Any, int]], scale: Tensor | None, record: StepRecord
+    ) -> None:
+        self._setup, self._job, self._parts, self._scale, self._record = setup, setup.job, parts, scale, record
+        self._passes: dict[str, Passes] = {}
+        self._nonfinite: dict[str, Tensor | bool] = {}  # for each group that has a gradient, of the pass that gave it
+        self._applied: set[str] = set()
+        self._backups: list[Backup] | None = None  # the buffers that a skip goes back to
+        self._needs_backup = True
+
+    @property
+    def number(self) -> int:
+        """This step, counted from 1."""
+        return self._job.progress.step + 1
+
+    @property
+    def model(self) -> nn.Module:
+        """Unwrapped."""
+        return self._job.runner.model
+
+    @property
+    def run(self) -> Run:
+        """The view that hooks get, for instance to `record` a metric."""
+        return self._job.run
+
+    def parameters(self, groups: GroupNames = None) -> list[Tensor]:
+        """The trainable parameters of these `optimizer.groups`, by default all. Under fsdp they are DTensors."""
+        return [each for each in self._setup.optimizers.select(groups).parameters if each.requires_grad]
+
+    def backward(
+        self,
+        loss: str = MAIN_LOSS,
+        groups: GroupNames = None,
+        forward: Callable[[MicroBatch], Tensor] = MicroBatch.loss,
+    ) -> Number:
+        """Run `loss` over the whole batch, replace the `.grad` of `groups` with its gradient, and return its mean.
+
+        Other groups are frozen meanwhile, and keep their `.grad`. A later pass of one loss draws the first one's noise
+        and moves no buffers. `forward` gives the sum to differentiate for a micro-batch, by calling its `loss()`.
+        """
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.backward(loss, groups, forward)
+        setup, selection = self._setup, self._setup.optimizers.select(groups)
+        with selection.isolated() if selection.others else nullcontext():
+            if self._passes:
+                setup.optimizers.zero_grad()
+            done, nonfinite = self._backward(self._begin_pass(loss), selection, forward)
+        if not setup.single_pass:  # a backend may reuse a gradient's memory in the next pass
+            for parameter in selection.parameters:
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+        self._nonfinite.update(dict.fromkeys(selection.names, nonfinite))
+        self._applied.difference_update(selection.names)
+        return done.loss
+
+    def apply(self, groups: GroupNames = None, closure: Callable[[], Any] | None = None) -> None:
+        """Check, clip and step these groups alone. If anything is not finite, they and the buffers stay as they were.
+
+        `closure` goes to the optimizer's `step`. It calls `backward`, and each gradient is checked and clipped.
+        """
+        optimizers, mesh = self._setup.optimizers, self._job.runner.mesh
+        selection = optimizers.select(groups)
+        skipped: Tensor | bool
+        with selection.isolated() if selection.others else nullcontext():
+            if closure is not None:
+                norm, skipped = self._step_with_closure(selection, closure)
+            else:
+                norm, skipped = self._check_and_clip(selection, call_hook=True)
+                skipped = skipped if self._setup.skips_on_device else bool(skipped)
+                if skipped is not True:
+                    optimizers.step(selection, found_inf=skipped.float() if isinstance(skipped, Tensor) else None)
+        if self._backups:
+            for backup in self._backups if skipped is not False else ():
+                backup.restore(only_if=skipped if isinstance(skipped, Tensor) else None)
+            if mesh.world_size > 1:
+                mesh.backend.broadcast(self._job.runner.buffers.tensors())
+        self._needs_backup = True
+        self._applied.update(selection.names)
+        self._record.applies.append((norm, skipped))
+
+    def forward(self, function: Callable[[MicroBatch], T], loss: str = MAIN_LOSS) -> list[T]:
+        """A pass of `loss` that leaves `.grad` alone: call `function` on each of this rank's micro-batches.
+
+        It has the noise of every other pass of that loss. Run it under `torch.no_grad()` unless it needs a graph.
+        """
+        if not torch.is_grad_enabled():
+            return self._begin_pass(loss).run(function, sync=None)
+        returned = self._begin_pass(loss).run(function, sync=False)
+        with torch.no_grad():
+            self._job.runner.run(lambda model, data: None, None)  # no backward pass will reshard the model
+        return returned
+
+    def norm(self, tensors: Iterable[Tensor]) -> Number:
+        """The L2 norm of tensors that are laid out like parameters, such as gradients, over all of their shards."""
+        return self._setup.gradients.norm([each.coalesce().values() if each.is_sparse else each for each in tensors])
+
+    def all_gather(self, rows: Tensor) -> list[Tensor]:
+        """Every data rank's tensor, detached, in order of `run.data_rank`. Their first dimensions may differ."""
+        return self._job.runner.mesh.backend.all_gather(rows.detach())
+
+    def all_reduce(self, values: Tensor) -> Tensor:
+        """The sum of a tensor over the data ranks."""
+        return self._job.runner.mesh.backend.all_reduce(values.detach().clone())
+
+    def _begin_pass(self, loss: str) -> Passes:
+        setup, runner, path = self._setup, self._job.runner, loss if loss == MAIN_LOSS else f"losses.{loss}"
+        if setup.single_pass and self._passes:
+            raise ConfigError("sets single_pass, but runs a second pass in one step", "update")
+        if path not in runner.losses:
+            message = f"runs the loss '{loss}', which is not defined. {suggest(loss, self.run.losses)}"
+            raise ConfigError(message, "update")
+        if self._needs_backup:
+            self._backups, self._needs_backup = runner.buffers.backup(), False
+        if path not in self._passes:
+            self._passes[path] = Passes(self._job, setup.scalars, path, self._parts, setup.single_pass)
+        return self._passes[path]
+
+    def _backward(
+        self, passes: Passes, selection: Selection, forward: Callable[[MicroBatch], Tensor]
+    ) -> tuple[BackwardPass, Tensor | bool]:
+        """Leave the whole batch's gradient. Also say whether the loss or a buffer is not finite on any rank."""
+        job, scalars, gradients, scale = self._job, self._setup.scalars, self._setup.gradients, self._scale
+        mesh, is_first = job.runner.mesh, passes.path not in self._record.passes
+        total: Number = 0.0
+        weight: Number = 0.0
+        unused: set[Tensor] | None = None
+        results: list[LossResult] = []
+
+        def run(batch: MicroBatch) -> None:
+            nonlocal total, weight, unused
+            objective, result = forward(batch), batch.result
+            if result is None or batch.total is None:
+                raise ConfigError(
+                    "gave step.backward a `forward` that does not call the micro-batch's loss()", "update"
+                )
+            if not objective.requires_grad:
+                _require_no_weight(result, selection, passes.path)
+            factor = scale if batch.size else 0.0
+            unreached = mesh.backend.backward(objective if factor is None else objective * factor)
+            if not batch.size:
+                return
+            if objective.requires_grad:
+                unused = set(unreached) if unused is None else unused.intersection(unreached)
+            total, weight = total + scalars.value(batch.total), weight + scalars.value(result.weight)
+            results.append(_without_outputs(result))
+            if is_first and "on_batch_end" in job.hooks.implemented:
+                job.hooks.call("on_batch_end", run=job.run, batch=self._parts[batch.index][0], result=detached(result))
+
+        passes.run(run, sync=True)
+        bad_buffers: Number = sum(map(Backup.became_nonfinite, self._backups or ()))
+        total, weight, bad_buffers = gradients.all_reduce(selection.parameters, unused, [total, weight, bad_buffers])
+        weight = 1.0 if passes.has_terms else weight  # terms were divided by their own weights
+        if isinstance(weight, float) and -math.inf < weight < 0:
+            raise ConfigError(f"gave the weight {weight:g}, but a weight cannot be negative", passes.path)
+        factor = mesh.data_size / nonzero(weight)  # backends average over ranks, and the loss was a sum
+        gradients.scale(selection.parameters, factor if scale is None else factor / scalars.value(scale))
+        done = BackwardPass(total / nonzero(weight), weight, results)
+        self._record.passes.setdefault(passes.path, done)
+        return done, is_nonfinite(total + weight) | (bad_buffers != 0)
+
+    def _check_and_clip(self, selection: Selection, call_hook: bool) -> tuple[Number, Tensor | bool]:
+        """The gradient's norm before clipping, and whether to skip."""
+        job, gradients = self._job, self._setup.gradients
+        for name in selection.names:
+            # A rule may have set a gradient by hand.
+            if name in self._applied or not (name in self._nonfinite or gradients_of(self.parameters(name))):
+                advice = "Call step.backward for it first, or leave it out of `groups`."
+                raise ConfigError(f"applies the group '{name}' without a new gradient. {advice}", "update")
+        if call_hook and "on_before_optimizer_step" in job.hooks.implemented:
+            job.hooks.call("on_before_optimizer_step", run=job.run)
+        if not (tensors := gradients_of(selection.parameters)) and selection.others:
+            raise ConfigError(f"applies {list(selection.names)}, but the loss gave them no gradient", "update")
+        norm = gradients.norm(tensors)
+        if (max_norm := job.config.training.max_grad_norm) is not None:
+            gradients.clip(selection.parameters, norm, max_norm)
+        flags = {id(flag): flag for name in selection.names if (flag := self._nonfinite.get(name)) is not None}
+        return norm, functools.reduce(operator.or_, flags.values(), is_nonfinite(norm))
+
+    def _step_with_closure(self, selection: Selection, closure: Callable[[], Any]) -> tuple[Number, bool]:
+        norms: list[Number] = []
+
+        def checked() -> Any:
+            loss = closure()
+            norm, skipped = self._check_and_clip(selection, call_hook=not norms)
+            norms.append(norm)
+            if skipped:
+                raise _NonFinite
+            return loss
+
+        try:
+            with self._setup.optimizers.undone_on_error(selection):
+                self._setup.optimizers.step(selection, closure=checked)
+        except _NonFinite:
+            return norms[0], True
+        if not norms:
+            raise ConfigError("passes a closure, but the optimizer never calls it", "update")
+        return norms[0], False
+
+
+def _require_no_weight(result: LossResult, selection: Selection, path: str) -> None:
+    """A loss may return a constant only for a fully masked batch."""
+    if any(map(number, [weight for _, weight in result.terms.values()] or [result.weight])):
+        whose = f"the parameters of {list(selection.names)}" if selection.others else "the model's trainable parameters"
+        raise ConfigError(f"does not depend on {whose}. Is it detached?", path)
+
+
+def _without_outputs(result: LossResult) -> LossResult:
+    """Outputs may be large, and accumulation is there to save memory."""
+    if not result.outputs:
+        return result
+    return LossResult(total=result.total, weight=result.weight, metrics=result.metrics, terms=result.terms)
