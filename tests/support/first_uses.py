@@ -120,6 +120,10 @@ def tensorboard():
     assert list(tiny_run(callbacks={"tensorboard": {}, "publisher": Publisher()}).save_dir.glob("tensorboard/events*"))
 
 
+def updates():
+    assert tiny_run(update="sam").finished
+
+
 def wandb():
     from wandb import teardown
 
