@@ -1,4 +1,4 @@
-"""Measures Drawbar against its targets, and prints one table. A missed target is a figure, not a failure."""
+"""Measures Drawbar against its targets, and prints one table. A missed target is reported, and is no failure."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks import table
 from benchmarks.measuring import Bench, cpu_time
 
-TOPICS = ["step", "peers", "hooks", "transformer", "ranks", "saving", "startup", "flatness", "shards"]
+TOPICS = ["step", "peers", "hooks", "transformer", "ranks", "saving", "startup", "flatness", "shards", "tokens"]
 _FAILURES_SHOWN = 3
 
 
@@ -34,8 +34,8 @@ def measure(topic: str, bench: Bench, markdown: bool) -> None:
     sys.exit(_FAILURES_SHOWN if bench.failures else 0)
 
 
-def measure_apart(topic: str, options: argparse.Namespace) -> bool:
-    """In a process of its own, so that what one topic allocates, or its crash, cannot weigh on the next."""
+def measure_in_subprocess(topic: str, options: argparse.Namespace) -> bool:
+    """In a process of its own, so that what one topic allocates, or its crash, cannot affect the next."""
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), options.tiny, options.rounds, cpu_time if options.cpu_time else time.perf_counter)
         process = multiprocessing.get_context("fork").Process(target=measure, args=(topic, bench, options.markdown))
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, metavar="N", help="in place of each topic's own number")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine: count CPU time")
     parser.add_argument("--limit", type=float, default=900, metavar="S", help="seconds after which a topic is given up")
-    parser.add_argument("--tiny", action="store_true", help="only show that it runs; the figures mean nothing")
+    parser.add_argument("--tiny", action="store_true", help="only show that it runs; the results mean nothing")
     options = parser.parse_args()
     if unknown := [topic for topic in options.topics if topic not in TOPICS]:
         parser.error(f"there is no topic '{unknown[0]}'. Choose from {', '.join(TOPICS)}.")
@@ -70,7 +70,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the running topic ends too
     os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     importlib.import_module("torch._dynamo")  # once for all topics: any optimizer imports it
-    if failed := [topic for topic in options.topics or TOPICS if not measure_apart(topic, options)]:
+    if failed := [topic for topic in options.topics or TOPICS if not measure_in_subprocess(topic, options)]:
         sys.exit(f"Not measured in full: {', '.join(failed)}")
 
 

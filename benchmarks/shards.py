@@ -126,7 +126,7 @@ def first_batch(settings: dict[str, Any], steps: int, cursor: Cursor) -> None:
 def resuming(bench: Bench) -> Iterator[Row]:
     count, listed, step = bench.size((8_000, 100_000, 10**6), (80, 100, 10))
     shards = write_shards(bench.folder / "shards", count, "bin", partial(noise, 2_000))
-    # The same few files stand for all that are listed, but each entry is opened as a shard of its own.
+    # The same few files are listed many times, but each entry is opened as a shard of its own.
     entries = [{"url": shards[number % SHARDS], "nsamples": count // SHARDS} for number in range(listed)]
     (manifest := bench.folder / "large.json").write_text(json.dumps({"wids_version": 1, "shardlist": entries}))
 
