@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import re
+import secrets
 from collections.abc import Mapping
 
 import drawbar
@@ -10,6 +12,8 @@ from drawbar_tensorboard import summaries
 from drawbar_tensorboard.event_files import EventFiles
 
 __all__ = ["TensorBoard"]
+
+_ID_FILE = ".tensorboard-id"
 
 
 class TensorBoard:
@@ -23,7 +27,7 @@ class TensorBoard:
     def on_train_start(self, run: drawbar.Run) -> None:
         if run.rank == 0:
             files = self._files_of(run)
-            files.take_back(run.step if run.resumed else -1)
+            files.truncate_after(run.step if run.resumed else -1)
             files.add(run.step, [summaries.of_artifact(drawbar.Text("config", run.config_yaml))])
 
     @drawbar.hookimpl
@@ -36,15 +40,27 @@ class TensorBoard:
         if run.rank == 0:
             self._files_of(run).add(run.step, [summaries.of_artifact(artifact)])
 
+    @drawbar.hookimpl
+    def on_job_end(self) -> None:
+        self._files.clear()
+
     def _files_of(self, run: drawbar.Run) -> EventFiles:
-        url = f"{self._log_dir.rstrip('/')}/{_run_name(run.save_dir)}" if self._log_dir else run.save_dir
-        url += "/eval" * (run.mode != "train") + "/tensorboard" * (self._log_dir is None)
-        if url not in self._files:
-            self._files[url] = EventFiles(drawbar.Location(url, run.config.training.storage_retry_in_s))
-        return self._files[url]
+        if run.save_dir not in self._files:
+            save_dir = folder = drawbar.Location(run.save_dir, run.config.training.storage_retry_in_s)
+            suffix = _suffix_of(save_dir, is_new=run.mode == "train" and not run.resumed)
+            if self._log_dir:
+                digest = hashlib.sha256(f"{save_dir.path}{suffix}".encode("utf-8", "surrogateescape")).hexdigest()
+                folder = drawbar.Location(self._log_dir, save_dir.retry_in_s) / f"{save_dir.name}-{digest[:6]}"
+            if run.mode != "train":
+                folder /= "eval"
+            self._files[run.save_dir] = EventFiles(folder if self._log_dir else folder / "tensorboard", suffix)
+        return self._files[run.save_dir]
 
 
-def _run_name(save_dir: str) -> str:
-    """Runs may share a `log_dir`, and each cuts back only its own events."""
-    location = drawbar.Location(save_dir)
-    return f"{location.name}-{hashlib.sha256(location.path.encode()).hexdigest()[:6]}"
+def _suffix_of(save_dir: drawbar.Location, is_new: bool) -> str:
+    """Marks the run's event files, so that it never truncates those of another run that had the same path or folder."""
+    file = save_dir / _ID_FILE
+    content = file.read_if_present()
+    if content is None and is_new:
+        file.write(content := secrets.token_hex(4).encode())
+    return f".{content.decode()}" if content and re.fullmatch(rb"[0-9a-f]{8}", content) else ""

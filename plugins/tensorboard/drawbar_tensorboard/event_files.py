@@ -1,4 +1,4 @@
-"""A folder of event files that can be appended to and cut back, on any store."""
+"""A folder of event files that can be appended to and truncated, on any store."""
 
 from __future__ import annotations
 
@@ -17,20 +17,25 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 import drawbar
 
-_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.drawbar\.\d+")
-_MOST_BYTES = {"local": 8_000_000, "remote": 256_000}  # bounds what a resume reads, and what is uploaded again
+_MAX_BYTES = {"local": 8_000_000, "remote": 256_000}  # bounds what a resume reads
+_MAX_UPLOADS = 32  # a store cannot append, so a file is uploaded again for each event
 _LENGTH = struct.Struct("<Q")
 _HEAD, _TAIL = _LENGTH.size + 4, 4  # a checksum follows the length, and another the event
 
 
 class EventFiles:
-    def __init__(self, folder: drawbar.Location) -> None:
-        self._folder = folder
+    """The files of one run. Their names end in `suffix`, and no other file in the folder is touched."""
+
+    def __init__(self, folder: drawbar.Location, suffix: str) -> None:
+        self._folder, self._suffix = folder, suffix
+        self._own_name = re.compile(rf"events\.out\.tfevents\.\d+\.drawbar\.\d+{re.escape(suffix)}")
+        self._timestamp = 0
+        self._writes = 0
         self._file: drawbar.Location | None = None
         self._content = bytearray()
         self._present: set[tuple[int, str]] = set()
 
-    def take_back(self, step: int) -> None:
+    def truncate_after(self, step: int) -> None:
         """Remove all events after `step`, and start a new file."""
         self._present.clear()
         for name in reversed(self._names()):
@@ -55,28 +60,35 @@ class EventFiles:
 
     def _write(self, event: Any) -> None:
         writer = RecordWriter(records := io.BytesIO())
-        if self._file is None or len(self._content) > _MOST_BYTES["local" if self._folder.is_local else "remote"]:
-            self._file, self._content = self._folder / self._next_name(), bytearray()
+        if self._file is None or self._is_full():
+            self._file, self._content, self._writes = self._folder / self._next_name(), bytearray(), 0
             writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         writer.write(event.SerializeToString())
         appends = self._folder.is_local and bool(self._content)
         self._content += records.getvalue()
+        self._writes += 1
         if appends:
             self._file.append(records.getvalue())
         else:
             self._file.write(bytes(self._content))
 
+    def _is_full(self) -> bool:
+        if self._folder.is_local:
+            return len(self._content) > _MAX_BYTES["local"]
+        return len(self._content) > _MAX_BYTES["remote"] or self._writes >= _MAX_UPLOADS
+
     def _names(self) -> list[str]:
-        return [name for name in self._folder.names() if _NAME.fullmatch(name)]
+        return [name for name in self._folder.names() if self._own_name.fullmatch(name)]
 
     def _next_name(self) -> str:
         """TensorBoard reads files in the order of their names, whatever this machine's clock says."""
-        newest = max((int(name.split(".")[3]) for name in self._names()), default=0)
-        return f"events.out.tfevents.{max(int(time.time()), newest + 1)}.drawbar.{os.getpid()}"
+        newest = self._timestamp or max((int(name.split(".")[3]) for name in self._names()), default=0)
+        self._timestamp = max(int(time.time()), newest + 1)
+        return f"events.out.tfevents.{self._timestamp}.drawbar.{os.getpid()}{self._suffix}"
 
 
 def _events(content: bytes) -> Iterator[tuple[bytes, Any]]:
-    """Each record with its event, up to one that a kill tore."""
+    """Each record with its event, up to one that a kill left incomplete."""
     start = 0
     while start + _HEAD <= len(content):
         end = start + _HEAD + _LENGTH.unpack_from(content, start)[0] + _TAIL

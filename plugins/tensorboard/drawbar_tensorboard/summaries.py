@@ -18,7 +18,11 @@ import drawbar
 
 
 def of_metrics(metrics: Mapping[str, float]) -> list[Any]:
-    return [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items() if not math.isnan(value)]
+    return [
+        Summary.Value(tag=_encodable(name), simple_value=value)
+        for name, value in metrics.items()
+        if not math.isnan(value)
+    ]
 
 
 def of_artifact(artifact: drawbar.Artifact) -> Any:
@@ -39,13 +43,17 @@ def _image(tag: str, frames: Iterable[NDArray[Any]], **options: Any) -> Any:
     first, *rest = (PIL.Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame) for frame in frames)
     first.save(file := io.BytesIO(), save_all=bool(rest), append_images=rest, **options)
     image = Summary.Image(height=first.height, width=first.width, encoded_image_string=file.getvalue())
-    return Summary.Value(tag=tag, image=image)
+    return Summary.Value(tag=_encodable(tag), image=image)
 
 
 def _row(cell: str, values: Iterable[object]) -> str:
     return "<tr>" + "".join(f"<{cell}>{html.escape(str(value))}</{cell}>" for value in values) + "</tr>"
 
 
+def _encodable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
 def _html(tag: str, markup: str) -> Any:
-    text = make_tensor_proto(markup.encode("utf-8", "backslashreplace"))
-    return Summary.Value(tag=tag, tensor=text, metadata=create_summary_metadata(tag, ""))
+    text = make_tensor_proto(_encodable(markup).encode())
+    return Summary.Value(tag=_encodable(tag), tensor=text, metadata=create_summary_metadata(_encodable(tag), ""))

@@ -16,7 +16,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 import drawbar
 import tiny
-from drawbar_tensorboard import event_files
+from drawbar_tensorboard import event_files, summaries
 from harness import ROOT, read_metrics
 from harness import drawbar as command
 
@@ -66,8 +66,8 @@ def test_no_curve_is_doubled_after_kills():
     assert_curves_equal_the_log()
 
 
-def test_a_resume_takes_back_events_from_several_files(monkeypatch):
-    monkeypatch.setitem(event_files._MOST_BYTES, "local", 500)
+def test_a_resume_truncates_events_in_several_files(monkeypatch):
+    monkeypatch.setitem(event_files._MAX_BYTES, "local", 500)
     fail = tiny.on("on_step_end", lambda run: run.step == 19 and not run.resumed and 1 / 0)
     training = {"save_dir": "run", "train_log_every_n": 1, "checkpoint_every_n": 10}
     trainer = tiny.trainer(22, training, callbacks={"tensorboard": {"log_dir": "board"}, "fail": fail})
@@ -88,6 +88,35 @@ def test_on_an_object_store(bucket):
     command("run", TOY, *options)
     fsspec.filesystem("s3").get(f"{bucket}/run/tensorboard/", "copy/", recursive=True)
     assert_curves_equal_the_log("copy", f"{bucket}/run")
+
+
+@pytest.mark.parametrize("options", [{"log_dir": "board"}, {}], ids=["log_dir", "link"])
+def test_a_new_run_at_the_same_path_keeps_the_events_of_the_earlier_one(options):
+    Path("board").mkdir()
+    kept = {}
+    for name in ("first", "second"):
+        Path("run").mkdir()
+        if not options:
+            Path("run/tensorboard").symlink_to("../board")
+        tiny.trainer(2, {"save_dir": "run"}, callbacks={"tensorboard": options}).fit()
+        Path("run").rename(name)
+        kept = kept or {path: path.read_bytes() for path in Path("board").rglob("events*")}
+    assert {path: path.read_bytes() for path in kept} == kept
+    assert len(list(Path("board").rglob("events*"))) == 2 * len(kept) > 0
+
+
+def test_uploads_and_listings_grow_no_faster_than_the_steps(tmp_path, monkeypatch):
+    uploaded, listings = [], []
+    write, names = drawbar.Location.write, drawbar.Location.names
+    monkeypatch.setattr(drawbar.Location, "write", lambda self, data: uploaded.append(len(data)) or write(self, data))
+    monkeypatch.setattr(drawbar.Location, "names", lambda self: listings.append(self) or names(self))
+    files = event_files.EventFiles(drawbar.Location(f"memory://{tmp_path}"), "")
+    for step in range(1000):
+        files.add(step, summaries.of_metrics({"train/loss": 1.0}))
+    assert sum(uploaded) < 11 * sum(uploaded[:100])
+    assert len(listings) == 1
+    fsspec.filesystem("memory").get(f"{tmp_path}/", "copy/", recursive=True)
+    assert [point.step for point in EventAccumulator("copy").Reload().Scalars("train/loss")] == list(range(1000))
 
 
 def publish(*artifacts):
