@@ -1,4 +1,4 @@
-"""Keeps W&B's client on this machine, stands in for its server, and reads back the files that it writes."""
+"""Keeps W&B's client on this machine, mocks its server, and reads back the files that it writes."""
 
 import gzip
 import json
@@ -14,7 +14,7 @@ _BLOCK, _FILE_HEAD, _CHUNK_HEAD = 32768, 7, struct.Struct("<IHB")
 
 
 def environment(home, url):
-    """Left alone, the client calls its makers, and a cloud's metadata address. `url` is where it may knock instead."""
+    """By default the client contacts W&B and a cloud's metadata address. This points it at `url` instead."""
     assert url.startswith("http://127.0.0.1:")
     off = ["STATS", "META", "MACHINE_INFO"]
     return {

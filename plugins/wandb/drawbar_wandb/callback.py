@@ -12,10 +12,10 @@ import wandb
 import yaml
 
 import drawbar
-from drawbar_wandb.coarse import CoarseWindow
+from drawbar_wandb.coarse_means import CoarseMeans
 from drawbar_wandb.connection import Connection
 from drawbar_wandb.media import key_of, media_of
-from drawbar_wandb.run_id import lasting_id
+from drawbar_wandb.run_id import persistent_id
 
 _SETTING_OF_OPTION = {
     **{option: option for option in ("project", "entity", "mode")},
@@ -51,7 +51,7 @@ class WandB:
     """More fields of `wandb.Settings`."""
 
     _connection: Connection | None = attrs.field(init=False, default=None)
-    _coarse: CoarseWindow = attrs.field(init=False, factory=CoarseWindow)
+    _coarse: CoarseMeans = attrs.field(init=False, factory=CoarseMeans)
 
     def __attrs_post_init__(self) -> None:
         if self.coarse_multiple is not None and self.coarse_multiple < 2:
@@ -85,13 +85,13 @@ class WandB:
             if step % (interval * self.coarse_multiple) == 0 or step % interval != 0 or step == run.total_steps:
                 row |= self._close_coarse(run)
         if run.rank == 0:
-            self._connected(run).log(step, "metrics", lambda: row)
+            self._connected(run).log(step, "metrics", lambda: {key_of(name, "metrics"): row[name] for name in row})
 
     @drawbar.hookimpl
     def on_artifact(self, run: drawbar.Run, artifact: drawbar.Artifact) -> None:
         if run.rank == 0:
             name = artifact.name
-            self._connected(run).log(run.step, f"'{name}'", lambda: {key_of(name): media_of(artifact)})
+            self._connected(run).log(run.step, repr(name), lambda: {key_of(name, "artifacts"): media_of(artifact)})
 
     @drawbar.hookimpl
     def on_train_end(self, run: drawbar.Run) -> None:
@@ -101,7 +101,7 @@ class WandB:
 
     @drawbar.hookimpl
     def on_job_end(self, error: BaseException | None) -> None:
-        connection, self._connection, self._coarse = self._connection, None, CoarseWindow()
+        connection, self._connection, self._coarse = self._connection, None, CoarseMeans()
         if connection is not None:
             connection.finish(failed=isinstance(error, Exception))
 
@@ -109,7 +109,7 @@ class WandB:
         return {"coarse": self._coarse.sums if self.coarse_multiple else {}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._coarse = CoarseWindow(dict(state["coarse"]))
+        self._coarse = CoarseMeans(dict(state["coarse"]))
 
     def _close_coarse(self, run: drawbar.Run) -> dict[str, float]:
         steps = run.config.training.train_log_every_n * (self.coarse_multiple or 1)
@@ -130,13 +130,13 @@ class WandB:
             "WANDB_JOB_TYPE": ("run_job_type", run.mode),
             "WANDB_DIR": ("root_dir", folder.path if folder.is_local else None),
             "WANDB_RESUME": ("resume", "allow"),
-            "WANDB_CONSOLE": ("console", "off"),  # it would take in every redraw of the progress bar
+            "WANDB_CONSOLE": ("console", "off"),  # it would capture every redraw of the progress bar
             "WANDB_QUIET": ("quiet", True),
         }
         settings = {
             **dict(setting for variable, setting in defaults.items() if variable not in os.environ),
             **{setting: getattr(self, option) for option, setting in _SETTING_OF_OPTION.items()},
-            "run_id": lasting_id(folder / "wandb.json", given_id and given_id + suffix),
+            "run_id": persistent_id(folder, given_id and given_id + suffix),
             "run_name": name + suffix,
             "init_timeout": self.timeout_in_s,
             "finish_timeout": self.timeout_in_s,
@@ -152,4 +152,7 @@ def _check_setting(setting: str, value: Any, key: str) -> None:
         wandb.Settings(**{setting: value})
     except (ValueError, TypeError, wandb.Error) as error:
         problems = [each["msg"] for each in error.errors()] if hasattr(error, "errors") else [str(error)]
-        raise drawbar.ConfigError(f"W&B refuses {value!r}: {problems[0]}", key) from None
+        # A setting may be a secret, such as a proxy's URL or an HTTP header.
+        shown = "the value" if key.startswith("settings.") else repr(value)
+        problem = problems[0].replace(str(value), "...") if key.startswith("settings.") else problems[0]
+        raise drawbar.ConfigError(f"W&B refuses {shown}: {problem}", key) from None

@@ -8,7 +8,7 @@ import attrs
 
 
 @attrs.define
-class CoarseWindow:
+class CoarseMeans:
     sums: dict[str, list[float]] = attrs.Factory(dict)
     """Σtotal and Σweight by name."""
     _losses: tuple[str, ...] = ("train/loss",)
@@ -18,8 +18,8 @@ class CoarseWindow:
         self._losses = tuple(name for name in metrics if name.endswith("/loss"))
         for name, weight in weights.items():
             if name.startswith("train/"):
-                total, so_far = self.sums.get(name, (0.0, 0.0))
-                self.sums[name] = [total + metrics[name] * weight, so_far + weight]
+                total, total_weight = self.sums.get(name, (0.0, 0.0))
+                self.sums[name] = [total + metrics[name] * weight, total_weight + weight]
 
     def close(self) -> dict[str, float]:
         """A loss that never had a weight of its own is the sum of its terms."""

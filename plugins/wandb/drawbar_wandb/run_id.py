@@ -1,31 +1,58 @@
-"""The id of the W&B run lives in a file of its own, because a run may be killed before its first checkpoint."""
+"""The id of the W&B run is stored in a file of its own, because a run may be killed before its first checkpoint."""
 
 from __future__ import annotations
 
 import json
+import os
 import secrets
+from typing import Any
 
 import drawbar
 
-_FORMAT = 1
+_FILE, _FORMAT = "wandb.json", 1
 
 
-def lasting_id(file: drawbar.Location, given: str | None) -> str:
-    """`given`, or else the stored id, or else a new one. It is stored before W&B hears of it."""
-    content = file.read_if_present()
-    run_id = given or (secrets.token_hex(6) if content is None else _parse(file, content))
-    if (wanted := json.dumps({"format": _FORMAT, "id": run_id}).encode() + b"\n") != content:
-        file.write(wanted)
+def persistent_id(folder: drawbar.Location, given: str | None) -> str:
+    """`given`, or else the stored id, or else a new one. It is stored before W&B starts.
+
+    A run that was moved keeps its id. A copy gets a new one, so that two runs never log to one W&B run.
+    """
+    content = (file := folder / _FILE).read_if_present()
+    stored = _parse(content)
+    if content is not None and stored is None:
+        if given:
+            return given  # the file may be someone else's, so it is not replaced
+        advice = "Give the id, or remove the file to start a new W&B run."
+        raise drawbar.ConfigError(f"{file} is damaged, or from a newer drawbar-wandb. {advice}", "id")
+    run_id = given or (stored["id"] if stored and not _is_copy(folder, stored) else secrets.token_hex(6))
+    if (wanted := {"format": _FORMAT, "id": run_id, "folder": _address(folder)}) != stored:
+        file.write(json.dumps(wanted).encode() + b"\n")
     return run_id
 
 
-def _parse(file: drawbar.Location, content: bytes) -> str:
+def _is_copy(folder: drawbar.Location, stored: dict[str, Any]) -> bool:
+    """Whether the folder in which the id was stored is another one, and still has that id."""
+    if not isinstance(address := stored.get("folder"), str) or address == _address(folder):
+        return False
     try:
-        stored = json.loads(content)
+        original = drawbar.Location(address, folder.retry_in_s)
+        if (theirs := _parse((original / _FILE).read_if_present())) is None:
+            return False
+        is_same = folder.is_local and original.is_local and os.path.samefile(folder.path, original.path)
+    except (drawbar.DrawbarError, OSError, TypeError, ValueError):
+        return True  # the original may still be in use, and a new id overwrites nothing
+    return theirs["id"] == stored["id"] and not is_same
+
+
+def _address(folder: drawbar.Location) -> str:
+    """Unlike the URL, this has no login."""
+    return os.path.realpath(folder.path) if folder.is_local else str(folder.fs.unstrip_protocol(folder.path))
+
+
+def _parse(content: bytes | None) -> dict[str, Any] | None:
+    try:
+        stored = json.loads(content or b"")
     except ValueError:
-        stored = None
-    if isinstance(stored, dict) and stored.get("format") == _FORMAT and isinstance(run_id := stored.get("id"), str):
-        return run_id
-    raise drawbar.ConfigError(
-        f"{file} is damaged, or of a newer drawbar-wandb. Give the id, or remove the file to start a new W&B run.", "id"
-    )
+        return None
+    is_valid = isinstance(stored, dict) and stored.get("format") == _FORMAT and isinstance(stored.get("id"), str)
+    return stored if is_valid else None

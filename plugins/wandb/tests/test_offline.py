@@ -4,6 +4,7 @@ import html
 import json
 import math
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,12 @@ def frames_of(file, mode):
 def test_scalars_and_the_config_without_its_secrets_and_training_is_unchanged(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "hunter2")
     options = "callbacks.wandb={project: digits, tags: [a, b]}", "vars={token: '${oc.env:MY_TOKEN}', rates: {5: 1e-8}}"
+    monkeypatch.setattr(sys, "argv", ["drawbar", "model.token=hunter2"])
+    sent, to_proto = [], wandb.Settings.to_proto
+    monkeypatch.setattr(wandb.Settings, "to_proto", lambda self: sent.append(to_proto(self)) or sent[-1])
     drawbar.from_config(TOY, options).fit()
+    assert {"hunter2" in str(settings) for settings in sent} == {False}
+    assert sys.argv[1:] == ["model.token=hunter2"]
     (log,) = logs()
     assert log.rows == read_metrics("run", timings=True)
     assert [metric.step_metric for metric in log.of("metric") if metric.glob_name == "*"] == ["step"]
@@ -88,6 +94,15 @@ def test_media_and_tables_arrive_intact_also_from_the_last_hook():
     assert all(file.is_file() and file.resolve().is_relative_to(log.files.resolve()) for file in files.values())
 
 
+def test_long_names_are_shortened_to_fit_a_file_name_and_stay_distinct():
+    artifacts = [drawbar.Text("猫" * 80 + ending, ending) for ending in "ab"]
+    at_the_end = tiny.on("on_train_end", lambda run: list(map(run.publish, artifacts)))
+    tiny.trainer(1, {"save_dir": "run"}, callbacks=["wandb", at_the_end]).fit()
+    (log,) = logs()
+    media = {key: value for row in log.rows[1:] for key, value in row.items() if key != "step"}
+    assert [(log.files / value["path"]).read_text()[-7:] for value in media.values()] == ["a</pre>", "b</pre>"]
+
+
 def test_one_id_from_a_kill_before_the_first_checkpoint_to_the_end():
     command("run", TOY, "callbacks.wandb={}", "callbacks.faults.step=2", code=-signal.SIGKILL)
     assert not list(Path("run").glob("checkpoints/*/manifest.json"))
@@ -125,7 +140,7 @@ def test_a_remote_save_dir_keeps_the_id_and_a_given_id_wins(monkeypatch, tmp_pat
     assert first == second != third == "given"
 
 
-def test_an_evaluation_job_has_a_lasting_run_of_its_own():
+def test_an_evaluation_job_has_a_persistent_run_of_its_own():
     drawbar.from_config(TOY, ["callbacks.wandb={}"]).fit()
     command("run", TOY, "callbacks.wandb={}", "--mode", "evaluate", "--checkpoint", 10)
     drawbar.from_config(TOY, ["callbacks.wandb={}"]).evaluate()
@@ -208,6 +223,7 @@ def test_an_undefined_value_is_no_zero_and_the_users_own_run_is_left_alone():
         ("{mode: ofline}", "mode: .*offline"),
         ("{settings: {consol: wrap}}", "settings.consol: .*console"),
         ("{settings: {console: loud}}", "settings.console: W&B refuses"),
+        ("{settings: {base_url: hunter2}}", "settings.base_url: W&B refuses (?!.*hunter2)"),
         ("{settings: {run_id: a}}", "settings.run_id: .*option `id`"),
         ("{settings: {api_key: a}}", "settings.api_key: would be uploaded"),
     ],
@@ -218,7 +234,7 @@ def test_a_bad_option_is_refused_before_training(options, message):
     assert not Path("run/wandb").exists()
 
 
-def test_a_damaged_id_file_does_not_start_a_second_run_in_silence():
+def test_a_damaged_id_file_does_not_start_a_second_run_silently():
     Path("run").mkdir()
     Path("run/wandb.json").write_text('{"format": 1, "i')
     with pytest.raises(drawbar.ConfigError, match=r"wandb\.json is damaged"):
