@@ -1,4 +1,4 @@
-"""Stands before the S3 server on loopback, counts what is fetched through it, and drops connections on demand."""
+"""A proxy for the S3 server on loopback. It counts the bytes fetched through it, and drops connections on demand."""
 
 import http.client
 import http.server
@@ -14,7 +14,7 @@ class CountingRelay(http.server.ThreadingHTTPServer):
         self.answers = []
         """The method, path and body size of each."""
         self.drops_left = 0
-        """So many more bodies of shards break off half-way."""
+        """The number of further shard downloads to cut off half-way."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

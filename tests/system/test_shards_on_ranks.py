@@ -21,7 +21,7 @@ def model():
 def loss(model, batch):
     return (model(batch["cls"][:, None].double() / 100) - 1).square().mean()
 
-class Witness:
+class Recorder:
     @drawbar.hookimpl
     def on_step_end(self, run):
         with open(f"{run.save_dir}-{run.rank}.keys", "a") as file:
@@ -51,7 +51,7 @@ def test_three_ranks_fetch_an_epoch_about_once_and_train_as_one_does(bucket, s3_
         "model": "recipe:model",
         "loss": "recipe:loss",
         "train_data": {"main": {"use": "webdataset", "shards": "data", "on_error": "skip", "cache_size": "2MB"}},
-        "callbacks": {"witness": {"use": "recipe:Witness"}},
+        "callbacks": {"recorder": {"use": "recipe:Recorder"}},
         "training": {"num_epochs": 1, "global_batch_size": 100, "save_dir": "one"},
     }
     Path("run.json").write_text(json.dumps(config))

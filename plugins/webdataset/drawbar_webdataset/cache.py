@@ -1,4 +1,4 @@
-"""A folder of files that all processes of a machine share. Each file is made once, and appears whole or not at all."""
+"""A folder of files that all processes of a machine share. Each file is written once, atomically."""
 
 from __future__ import annotations
 
@@ -6,18 +6,19 @@ import fcntl
 import hashlib
 import os
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import drawbar
 
-_KEPT_SHARE = 0.85  # making room lists the folder, so make more than one file needs
-_ENTRY = re.compile(r"[0-9a-f]{32}(\.part)?")
+_KEPT_SHARE = 0.85  # eviction lists the folder, so free more than one file needs
+_USAGE_FILE = ".drawbar-usage"
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 Fill = Callable[[Callable[[bytes], None]], None]
-"""Makes a file's content, and passes it piece by piece to its argument."""
+"""Makes a file's content, and passes it chunk by chunk to its argument."""
 
 
 class CacheError(drawbar.StorageError):
@@ -25,28 +26,35 @@ class CacheError(drawbar.StorageError):
 
 
 class TooLarge(Exception):
-    """One file alone is beyond the limit."""
+    """One file alone exceeds the limit."""
 
 
-class _Crowded(Exception):
-    """Files that others are still writing take up the room. `rival` is a descriptor of one of them."""
+class _NoRoom(Exception):
+    """Files that others are still writing take up the room. `other_writer` is a descriptor of one of them."""
 
-    def __init__(self, rival: int) -> None:
-        self.rival = rival
+    def __init__(self, other_writer: int) -> None:
+        self.other_writer = other_writer
 
 
 class Cache:
-    """Beyond `limit` bytes, the files that were used longest ago go. One that is open stays readable.
+    """Beyond `limit` bytes, the least recently used files are evicted. One that is open stays readable.
 
-    Unfinished files count too. A writer that finds no room beside them gives up what it has, waits for one of them,
-    and starts again. It holds no bytes while it waits, so nobody comes to wait for it in turn.
+    Unfinished files count too. A writer that finds no room beside them discards what it has written, waits for one of
+    them, and starts again. It holds no bytes while it waits, so writers cannot deadlock.
     """
 
-    def __init__(self, folder: str, limit: int | None = None) -> None:
-        self.folder, self.limit = folder, limit
+    def __init__(self, folder: str, limit: int | None = None, mode: int = 0o666) -> None:
+        self.folder, self.limit, self._mode = folder, limit, mode
 
     def has(self, name: str) -> bool:
         return os.path.exists(f"{self.folder}/{name}")
+
+    def is_older(self, name: str, time_ns: int) -> bool:
+        """Whether the file was written before `time_ns`. Only for a cache without a limit, where use leaves no time."""
+        try:
+            return os.stat(f"{self.folder}/{name}").st_mtime_ns < time_ns
+        except OSError:
+            return False
 
     def open(self, name: str) -> int | None:
         """A descriptor for the caller to close; `None` if there is no such file."""
@@ -60,23 +68,25 @@ class Cache:
         return descriptor
 
     def open_or_make(self, name: str, fill: Fill) -> int:
-        """Of all who ask at once, one calls `fill` and the others wait for it."""
+        """Of concurrent callers, one calls `fill` and the others wait for it."""
         path = f"{self.folder}/{name}"
         while (descriptor := self.open(name)) is None:
             with self._locked(f"{path}.part") as part:
                 if not _is_at(part, f"{path}.part"):
-                    continue  # whoever held the lock has finished or given up
+                    continue  # the previous holder of the lock has finished or failed
                 try:
                     if (descriptor := self.open(name)) is not None:
                         os.remove(f"{path}.part")
                         break
                     os.ftruncate(part, 0)  # a killed process may have left some
                     self._fill(part, fill)
+                    with suppress(OSError):
+                        os.utime(part, ns=(now := time.time_ns(), now))  # the file system's own clock may lag
                 except BaseException:
                     with suppress(OSError):
                         os.remove(f"{path}.part")
                     raise
-                with self._tally():  # or a count of the folder could miss the file under both names
+                with self._usage_file():  # otherwise a scan of the folder could miss the file under both names
                     os.replace(f"{path}.part", path)
                 return os.dup(part)
         return descriptor
@@ -90,49 +100,49 @@ class Cache:
     def _fill(self, part: int, fill: Fill) -> None:
         while True:
             try:
-                return fill(lambda piece: self._append(part, piece))
-            except _Crowded as crowded:
-                with open(crowded.rival, "rb") as rival:
-                    fcntl.flock(rival, fcntl.LOCK_SH)
+                return fill(lambda chunk: self._append(part, chunk))
+            except _NoRoom as no_room:
+                with open(no_room.other_writer, "rb") as other_writer:
+                    fcntl.flock(other_writer, fcntl.LOCK_SH)
 
-    def _append(self, part: int, piece: bytes) -> None:
-        with self._writing(), self._tally() as tally:
-            if tally is not None:
-                self._reserve(tally, part, len(piece))
-            rest = memoryview(piece)
+    def _append(self, part: int, chunk: bytes) -> None:
+        with self._writing(), self._usage_file() as usage:
+            if usage is not None:
+                self._reserve(usage, part, len(chunk))
+            rest = memoryview(chunk)
             while rest:
                 rest = rest[os.write(part, rest) :]
 
-    def _tally(self) -> AbstractContextManager[int | None]:
-        """The file that holds the bytes in use, or more than those. Only whoever has it may let the folder grow."""
-        return nullcontext() if self.limit is None else self._locked(f"{self.folder}/used")
+    def _usage_file(self) -> AbstractContextManager[int | None]:
+        """Locks the file with an upper bound on the bytes in use. Only its holder may let the folder grow."""
+        return nullcontext() if self.limit is None else self._locked(f"{self.folder}/{_USAGE_FILE}")
 
-    def _reserve(self, tally: int, part: int, size: int) -> None:
+    def _reserve(self, usage: int, part: int, size: int) -> None:
         assert self.limit is not None
         if os.fstat(part).st_size + size > self.limit:
             raise TooLarge
-        counted = os.pread(tally, 8, 0)
+        counted = os.pread(usage, 8, 0)
         used = int.from_bytes(counted)
         if not counted or used + size > self.limit:
             used = self._shrink(int(self.limit * _KEPT_SHARE) - size)
         if used + size > self.limit:
-            rival = self._largest_beside(part)
-            if rival is not None:
+            other_writer = self._largest_beside(part)
+            if other_writer is not None:
                 os.ftruncate(part, 0)
                 os.lseek(part, 0, os.SEEK_SET)
-                raise _Crowded(rival)
-        os.pwrite(tally, (used + size).to_bytes(8), 0)
+                raise _NoRoom(other_writer)
+        os.pwrite(usage, (used + size).to_bytes(8), 0)
 
     def _entries(self) -> list[tuple[os.stat_result, str]]:
         entries = []
         for entry in os.scandir(self.folder):
             with suppress(FileNotFoundError):
-                if _ENTRY.fullmatch(entry.name):
+                if _is_entry_name(entry.name.removesuffix(".part")):
                     entries.append((entry.stat(), entry.path))
         return entries
 
     def _shrink(self, target: int) -> int:
-        """Remove files down to `target` bytes, as far as they are not being written, and give what is left."""
+        """Remove files down to `target` bytes, except those being written, and return the size left."""
         entries = self._entries()
         used = sum(status.st_size for status, _ in entries)
         for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns):
@@ -160,7 +170,7 @@ class Cache:
         """The system frees the lock of a process that dies."""
         with self._writing():
             os.makedirs(self.folder, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, self._mode)
         try:
             with self._writing():
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -183,7 +193,30 @@ class Cache:
 
 
 def entry_name(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+    """Ends in its own checksum, so that eviction can tell the cache's files from any others in the folder."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
+    return digest + _check_digits(digest)
+
+
+def _is_entry_name(name: str) -> bool:
+    return name[24:] == _check_digits(name[:24])
+
+
+def _check_digits(digest: str) -> str:
+    return hashlib.blake2b(os.fsencode(digest), digest_size=8, person=b"drawbar").hexdigest()
+
+
+def private_salt(folder: str) -> bytes:
+    """Random bytes that only this user can read. With them, a name made from a URL cannot confirm a guessed secret."""
+    try:
+        with open(Cache(folder, mode=0o600).open_or_make(entry_name("salt", os.getuid()), _write_salt), "rb") as file:
+            return os.pread(file.fileno(), 32, 0)
+    except CacheError:
+        return secrets.token_bytes(32)
+
+
+def _write_salt(write: Callable[[bytes], None]) -> None:
+    write(secrets.token_bytes(32))
 
 
 def parse_size(size: int | str) -> int:

@@ -14,18 +14,18 @@ import click
 import drawbar
 from drawbar_webdataset import packing
 from drawbar_webdataset.cache import parse_size, show_size
-from drawbar_webdataset.checking import Checker
 from drawbar_webdataset.decoding import Decoder, SampleError
 from drawbar_webdataset.listing import Entry, Lister, is_manifest
 from drawbar_webdataset.manifest import Manifest
-from drawbar_webdataset.origin import is_pipe, naming
 from drawbar_webdataset.progress import Progress
 from drawbar_webdataset.reading import Shard
-from drawbar_webdataset.store import DEFAULT_CACHE_SIZE, DEFAULT_RETRY_IN_S, Store, each, threads_for
+from drawbar_webdataset.store import DEFAULT_CACHE_SIZE, DEFAULT_RETRY_IN_S, Store, thread_map, threads_for
+from drawbar_webdataset.urls import is_pipe, printable, reading_errors, redacted, without_query
+from drawbar_webdataset.verification import Verifier
 
 _MANIFEST = "index.json"
-_LONGEST_VALUE = 70
-_MOST_LAYOUTS = 8
+_MAX_VALUE = 70
+_MAX_LAYOUTS = 8
 
 
 def _reads_shards(command: Callable[..., None]) -> Callable[..., None]:
@@ -81,31 +81,36 @@ def pack(
 
     Files whose names differ only in the extension make one sample.
     """
-    place = drawbar.Location(output)
-    with naming(output):
-        if taken := [name for name in place.names() if name == _MANIFEST or re.fullmatch(r"shard-\d+\.tar", name)]:
-            raise drawbar.DataError(
-                f"{place / taken[0]} exists already. Remove the old shards, or choose another output."
-            )
-    samples, left_out = packing.gather(folder)
+    with reading_errors(output):
+        target = drawbar.Location(output)
+        existing = [name for name in target.names() if name == _MANIFEST or re.fullmatch(r"shard-\d+\.tar", name)]
+    if existing:
+        advice = "Remove the old shards, or choose another output."
+        raise drawbar.DataError(f"{redacted((target / existing[0]).url)} exists already. {advice}")
+    samples, left_out, documents = packing.gather(folder)
+    if documents:
+        _echo(f"Left out the documents {_abridged(documents)}.")
     if left_out:
-        _say(f"warning: left out {_count(len(left_out), 'file')} without an extension, such as {left_out[0]}", err=True)
+        _echo(
+            f"warning: left out {_count(len(left_out), 'file')} without an extension, such as {left_out[0]}", err=True
+        )
     names = _classes_of(classes_from) if classes_from else packing.class_folders(samples)
     if classes is None:
         in_folders = all("/" in sample.key and "cls" not in sample.files for sample in samples)
         classes = bool(classes_from) or (in_folders and len(names) > 1)
         if names[1:] and not classes and (loose := [s for s in samples if "/" not in s.key]):
             file = next(iter(loose[0].files.values()))
-            _say(f"warning: the folders are not taken for classes, since {file} lies in none.", err=True)
+            _echo(f"warning: the folders are not taken for classes, since {file} is in none of them.", err=True)
     samples = packing.labelled(samples, names) if classes else samples
-    manifest = Manifest(str(place / _MANIFEST))
+    manifest = Manifest((target / _MANIFEST).url)
     rows = packing.pack(packing.shuffled(samples) if shuffle else samples, manifest, samples_per_shard, shard_size)
     manifest.write(rows, names if classes else None)
     fields = sorted({field for sample in samples for field in sample.files} | ({"cls"} if classes else set()))
-    _say(f"Packed {_summary(rows)}.\n  fields    {_abridged(fields)}")
+    _echo(f"Packed {_summary(rows)}.")
+    _echo(f"  fields    {_abridged(fields)}")
     if classes:
-        _say(f"  classes   {_abridged(names)}, numbered from 0")
-    _say(f"  manifest  {manifest.url}")
+        _echo(f"  classes   {_abridged(names)}, numbered from 0")
+    _echo(f"  manifest  {redacted(manifest.url)}")
 
 
 @shards.command(short_help="Write a manifest, so that runs start at once.")
@@ -120,21 +125,22 @@ def index(output: str | None, **where: Any) -> None:
     manifest = Manifest(output or _beside(entries))
     if not is_manifest(manifest.url):
         raise drawbar.ConfigError("must end in .json", "--output")
+    for entry in entries:
+        manifest.refuse_credentials(entry.url)
     classes = _check_replaceable(manifest, entries, is_named=output is not None)
 
     def add(entry: Entry) -> dict[str, Any]:
-        origin = store.origin(bare := Entry(entry.url))
-        if is_pipe(entry.url):
-            store.forget(origin)  # nothing tells whether a command's output has changed
-        return manifest.add(entry.url, origin.stamp.size, store.index(bare, origin))
+        file = store.file(bare := Entry(entry.url))
+        return manifest.add(entry.url, file.stat.size, store.index(bare, file))
 
     rows = []
     with Progress("Indexing shards", len(entries)) as progress:
-        for row in each(add, entries, threads_for(entries)):
+        for row in thread_map(add, entries, threads_for(entries)):
             rows.append(row)
             progress.advance()
     manifest.write(rows, classes)
-    _say(f"Indexed {_summary(rows)}.\n  manifest  {manifest.url}")
+    _echo(f"Indexed {_summary(rows)}.")
+    _echo(f"  manifest  {redacted(manifest.url)}")
 
 
 @shards.command()
@@ -144,22 +150,22 @@ def index(output: str | None, **where: Any) -> None:
 def verify(decode: bool, fields: Sequence[str], **where: Any) -> None:
     """Read all of SHARDS, and list each damaged shard and sample. Exits with 2 if there is one."""
     store, modalities = _open(**where)
-    checker, found = Checker(store, Decoder.without_pickles(decode, fields or None)), 0
+    verifier, found = Verifier(store, Decoder.without_pickles(decode, fields or None)), 0
     rows = [dict(zip(modalities, row, strict=True)) for row in zip(*modalities.values(), strict=True)]
     with Progress("Verifying shards", len(rows)) as progress:
         for row in rows:
-            for problem in checker.problems(row):
+            for problem in verifier.problems(row):
                 found += 1
-                progress.make_way()
-                _say(problem)
+                progress.clear()
+                _echo(problem)
             progress.advance()
-    _say(f"Read {_count(checker.samples, 'sample')} in {_count(len(rows), 'shard')}.")
-    for layout, count in checker.layouts.most_common(_MOST_LAYOUTS):
-        example = f", such as {checker.examples[layout]}" * (len(checker.layouts) > 1)
-        _say(f"  {count:,} with {_abridged(layout)}{example}")
+    _echo(f"Read {_count(verifier.samples, 'sample')} in {_count(len(rows), 'shard')}.")
+    for layout, count in verifier.layouts.most_common(_MAX_LAYOUTS):
+        example = f", such as {verifier.examples[layout]}" if len(verifier.layouts) > 1 else ""
+        _echo(f"  {count:,} with {_abridged(layout)}{example}")
     if found:
         raise drawbar.DataError(f"found {_count(found, 'problem')}")
-    _say("No problem found.")
+    _echo("No problem found.")
 
 
 @shards.command(short_help="Show the size and the first samples.")
@@ -170,10 +176,10 @@ def show(count: int, key: str | None, **where: Any) -> None:
     """Show the size of SHARDS, and their first samples as the source gives them."""
     store, modalities = _open(**where)
     leading, decoder, shown = next(iter(modalities.values())), Decoder.without_pickles(True, None), 0
-    counted = store.survey([entry for entry in leading if entry.samples is None])
+    counted = store.index_all([entry for entry in leading if entry.samples is None])
     counts = [counted[entry.url].samples if entry.samples is None else entry.samples for entry in leading]
-    spread = f", {min(counts):,} to {max(counts):,} a shard" * (min(counts) < max(counts))
-    _say(f"{_count(sum(counts), 'sample')} in {_count(len(counts), 'shard')}{spread}")
+    spread = f", {min(counts):,} to {max(counts):,} a shard" if min(counts) < max(counts) else ""
+    _echo(f"{_count(sum(counts), 'sample')} in {_count(len(counts), 'shard')}{spread}")
     for row in zip(*modalities.values(), strict=True):
         if shown == count:
             break
@@ -181,10 +187,11 @@ def show(count: int, key: str | None, **where: Any) -> None:
         places = [place for place in range(shard.samples) if key in (None, shard.key(place))][: count - shown]
         for place in places:
             (_, name), *members = shard.read(place, None).items()
-            _say(f"\n{name}  ({row[0].url})")
+            _echo("")
+            _echo(f"{name}  ({row[0].name})")
             width = max(len(field) for field, _ in members)
             for field, content in members:
-                _say(f"  {field:<{width}}  {show_size(len(content)):>9}  {_decoded(decoder, field, content)}".rstrip())
+                _echo(f"  {field:<{width}}  {show_size(len(content)):>9}  {_decoded(decoder, field, content)}".rstrip())
         shown += len(places)
     if key is not None and count and not shown:
         raise drawbar.DataError(f"there is no sample {key}")
@@ -193,15 +200,15 @@ def show(count: int, key: str | None, **where: Any) -> None:
 def _beside(entries: Sequence[Entry]) -> str:
     if any(is_pipe(entry.url) for entry in entries):
         raise drawbar.ConfigError("is required for pipe: shards", "--output")
-    levels = zip(*(entry.url.split("/")[:-1] for entry in entries), strict=False)
+    levels = zip(*(without_query(entry.url).split("/")[:-1] for entry in entries), strict=False)
     shared = [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]
     return "/".join([*shared, _MANIFEST])
 
 
 def _check_replaceable(manifest: Manifest, entries: Sequence[Entry], is_named: bool) -> list[str] | None:
-    """Refuse to lose another file, or the manifest of other shards. Gives the old manifest's classes."""
+    """Refuse to overwrite a foreign file, or the manifest of other shards. Returns the old manifest's classes."""
     lister = Lister(DEFAULT_RETRY_IN_S, allow_pipe=True)
-    with naming(manifest.url):
+    with reading_errors(manifest.url):
         if not drawbar.Location(manifest.url).exists():
             return None
     try:
@@ -209,17 +216,21 @@ def _check_replaceable(manifest: Manifest, entries: Sequence[Entry], is_named: b
     except drawbar.DataError:
         old = {}
     if "drawbar" not in old:
-        raise drawbar.DataError(f"{manifest.url} exists, and is no manifest of Drawbar's. Choose another --output.")
+        raise drawbar.DataError(
+            f"{redacted(manifest.url)} exists, and was not written by Drawbar. Choose another --output."
+        )
     listed = {manifest.relative(entry.url) for entry in lister.modalities(manifest.url)[""]}
     if not is_named and (lost := listed - {manifest.relative(entry.url) for entry in entries}):
-        raise drawbar.DataError(f"{manifest.url} also lists {min(lost)}. Name it or another file with --output.")
+        raise drawbar.DataError(
+            f"{redacted(manifest.url)} also lists {redacted(min(lost))}. Name it or another file with --output."
+        )
     return old.get("classes")
 
 
 def _classes_of(manifest: str) -> list[str]:
     classes = Lister(DEFAULT_RETRY_IN_S, allow_pipe=False).read_json(manifest).get("classes")
     if not isinstance(classes, list):
-        raise drawbar.DataError(f"{manifest} lists no classes")
+        raise drawbar.DataError(f"{redacted(manifest)} lists no classes")
     return [str(name) for name in classes]
 
 
@@ -231,22 +242,21 @@ def _decoded(decoder: Decoder, field: str, content: bytes) -> str:
     if hasattr(value, "shape"):
         return f"{value.dtype} {list(value.shape)}"
     text = "" if isinstance(value, bytes) else repr(value)
-    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
+    return text if len(text) <= _MAX_VALUE else text[: _MAX_VALUE - 3] + "..."
 
 
 def _summary(rows: Sequence[dict[str, Any]]) -> str:
     samples, size = (sum(row.get(key, 0) for row in rows) for key in ("nsamples", "filesize"))
-    return f"{_count(samples, 'sample')} in {_count(len(rows), 'shard')}" + f", {show_size(size)}" * bool(size)
+    return f"{_count(samples, 'sample')} in {_count(len(rows), 'shard')}" + (f", {show_size(size)}" if size else "")
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def _abridged(names: Sequence[str], most: int = 10) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+def _abridged(names: Sequence[str], limit: int = 10) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
-def _say(text: str, err: bool = False) -> None:
-    """Control characters in a shard's names must not steer the terminal."""
-    click.echo("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text), err=err)
+def _echo(text: str, err: bool = False) -> None:
+    click.echo(printable(text), err=err)

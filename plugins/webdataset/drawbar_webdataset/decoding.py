@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
 import gzip
 import io
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import webencodings
 
 import drawbar
 
@@ -21,6 +21,8 @@ _VIDEOS = ("avi", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "webm", "wmv
 _TEXTS = ("txt", "text", "transcript", "cls", "cls2", "index", "inx", "id")
 # The library hands these to Pillow, which cannot load them, or runs Ghostscript on them.
 _NO_IMAGES = ("bufr", "emf", "eps", "grib", "h5", "hdf", "ps", "wmf")
+# A gzipped member may expand to the larger of this size and this multiple of its own.
+_MAX_GUNZIPPED_BYTES, _MAX_GUNZIPPED_RATIO = 128_000_000, 100
 
 
 class SampleError(Exception):
@@ -32,7 +34,7 @@ class SampleError(Exception):
 
 
 class Undecodable(SampleError):
-    """The one fault that `on_error: skip` covers."""
+    """The only error that `on_error: skip` covers."""
 
 
 class Decoder:
@@ -83,7 +85,7 @@ class Decoder:
             except MemoryError:
                 raise
             except Exception as error:
-                cause = "it is no image" if type(error).__name__ == "UnidentifiedImageError" else repr(error)[:200]
+                cause = "it is not an image" if type(error).__name__ == "UnidentifiedImageError" else repr(error)[:200]
                 raise Undecodable(f"has a '{field}' that cannot be decoded: {cause}.", field) from None
         return sample
 
@@ -98,7 +100,7 @@ class Decoder:
             raise drawbar.ConfigError(message, f"decode.{unknown[0]}")
 
     def settings(self) -> object:
-        """All that decides what a sample becomes."""
+        """Everything that determines the value of a sample."""
         choices = {"": self._default, **self._chosen}
         return sorted((name, _describe(choice)) for name, choice in choices.items()), sorted(
             (self._picks or {}).items()
@@ -135,7 +137,7 @@ class Decoder:
         if extension in (*library.IMAGE_EXTENSIONS, "avif") and extension not in _NO_IMAGES:
             return self._by_name(_DEFAULT_IMAGES if self._default in (True, "video") else str(self._default))
         function: Callable[[bytes], Any] | None = library.decoders.get(extension)
-        return functools.partial(_without_mark, function) if function and extension in _TEXTS else function
+        return functools.partial(_as_utf8, function) if function and extension in _TEXTS else function
 
     def _by_name(self, name: str) -> Callable[[bytes], Any]:
         if name == "video":
@@ -157,7 +159,7 @@ def _field(name: str) -> str:
 
 
 def _names(field: str) -> list[str]:
-    """A field answers to its whole name, and to the extension that says what it holds."""
+    """A field is matched by its full name, and by the extension that gives its type."""
     return [field, field.removesuffix(".gz").rpartition(".")[2]]
 
 
@@ -171,14 +173,17 @@ def _describe(choice: Any) -> str:
 
 
 def _gunzipped(function: Callable[[bytes], Any] | None, content: bytes) -> Any:
-    return gzip.decompress(content) if function is None else function(gzip.decompress(content))
+    limit = max(_MAX_GUNZIPPED_BYTES, _MAX_GUNZIPPED_RATIO * len(content))
+    with gzip.open(io.BytesIO(content)) as file:
+        content = file.read(limit + 1)
+    if len(content) > limit:
+        raise ValueError(f"it expands to more than {limit:,} bytes; if that is right, give `decode` a function for it")
+    return content if function is None else function(content)
 
 
-def _without_mark(function: Callable[[bytes], Any], content: bytes) -> Any:
-    """Windows programs start a text file with a byte order mark."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16").encode()
-    return function(content.removeprefix(codecs.BOM_UTF8))
+def _as_utf8(function: Callable[[bytes], Any], content: bytes) -> Any:
+    """The library's decoders expect UTF-8 without a byte order mark."""
+    return function(webencodings.decode(content, "utf-8", errors="strict")[0].encode())
 
 
 def _float_image(to_pixels: Callable[[str, bytes], Any], content: bytes) -> Any:
@@ -195,7 +200,7 @@ def _video(content: bytes) -> Any:
     import av
     import torch
 
-    # A playlist that poses as a video would make FFmpeg open other files and URLs.
+    # A playlist that is named like a video would make FFmpeg open other files and URLs.
     options = {"format_whitelist": "asf,avi,gif,h264,matroska,mov,mpeg,mpegts,mpegvideo,ogg"}
     with av.open(io.BytesIO(content), "r", container_options=options) as container:
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]

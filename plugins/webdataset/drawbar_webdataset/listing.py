@@ -1,25 +1,22 @@
-"""From what the `shards` option says to a list of shards."""
+"""Resolves the `shards` option to a list of shards, and reads the manifests that it names."""
 
 from __future__ import annotations
 
 import json
 import logging
 import os
-import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from braceexpand import braceexpand
-from fsspec.utils import glob_translate
-
 import drawbar
-from drawbar_webdataset.origin import is_pipe, naming
+from drawbar_webdataset.patterns import MAX_SHARDS, expand, too_many_shards
+from drawbar_webdataset.urls import is_pipe, printable, reading_errors, redacted, without_query
 
 MANIFEST_VERSION = 1
 
-_SHARD_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2|txz)$", re.IGNORECASE)
-_DEEPEST_NESTING = 8
+_MAX_NESTING, _MAX_INCLUDES = 8, 10_000
+_MAX_INTEGER = 9 * 10**12  # times MAX_SHARDS, a sample count still fits into 64 bits
 _log = logging.getLogger("drawbar.webdataset")
 
 Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -34,14 +31,20 @@ class Entry(NamedTuple):
     digest: str | None = None
     md5: str | None = None
     index_folder: str | None = None
-    is_surveyed: bool = False
+    indexed_at_start: bool = False
     """The count and digest come from the start of this job, and not from a manifest."""
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return redacted(self.url)
 
 
 class Lister:
     def __init__(self, retry_in_s: float, allow_pipe: bool) -> None:
         self._retry_in_s, self._allow_pipe = retry_in_s, allow_pipe
         self._stated_totals: list[tuple[str, int, list[Entry]]] = []
+        self._includes = 0
 
     def modalities(self, shards: Patterns | Mapping[str, Patterns]) -> dict[str, list[Entry]]:
         """The shards of each modality. Ordinary shards are the modality without a name."""
@@ -53,53 +56,43 @@ class Lister:
         if not found or not all(found.values()):
             raise drawbar.ConfigError("names no shard", "shards")
         if len({len(entries) for entries in found.values()}) > 1:
-            counts = ", ".join(f"{name or 'unnamed'} has {len(entries):,}" for name, entries in found.items())
+            counts = ", ".join(
+                f"{printable(name) or 'unnamed'} has {len(entries):,}" for name, entries in found.items()
+            )
             raise drawbar.ConfigError(f"each modality needs as many shards, but {counts}", "shards")
         return found
 
     def compare_totals(self, counts: Mapping[str, int]) -> None:
         for url, stated, entries in self._stated_totals:
             if (total := sum(counts[entry.url] for entry in entries)) != stated:
-                _log.warning("%s states %d samples, but its shards hold %d. All of those are used.", url, stated, total)
+                _log.warning(
+                    "%s states %d samples, but its shards hold %d. All are used.", redacted(url), stated, total
+                )
 
     def read_json(self, url: str) -> dict[str, Any]:
-        with naming(url):
+        with reading_errors(url):
             content = self._at(url).read()
         try:
             document = json.loads(content)  # from bytes, it also takes UTF-16 and a byte order mark
         except (ValueError, RecursionError) as error:
-            raise drawbar.DataError(f"{url} is not JSON: {error}") from None
+            raise drawbar.DataError(f"{redacted(url)} is not JSON: {error}") from None
         if isinstance(document, dict):
             _refuse_newer(document, url)  # first, as it may have none of the keys that are known here
         if not isinstance(document, dict) or not document.keys() & {"shardlist", "datasets", "data_list"}:
-            raise drawbar.DataError(f"{url} is neither a wids index (`shardlist`) nor a wdinfo.json (`data_list`)")
+            raise drawbar.DataError(
+                f"{redacted(url)} is neither a wids index (`shardlist`) nor a wdinfo.json (`data_list`)"
+            )
         return document
 
     def _all(self, patterns: Patterns) -> dict[str, list[Entry]]:
         found: dict[str, list[Entry]] = {}
         for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
-            for url in (url for expanded in _expand(os.fspath(pattern)) for url in self._matches(expanded)):
+            for url in expand(os.fspath(pattern), self._retry_in_s):
                 for name, entries in (self._manifest(url) if is_manifest(url) else {"": [Entry(url)]}).items():
                     found.setdefault(name, []).extend(entries)
+                    if len(found[name]) > MAX_SHARDS:
+                        raise too_many_shards(os.fspath(pattern))
         return found
-
-    def _matches(self, url: str) -> list[str]:
-        is_web = url.startswith(("http://", "https://"))
-        is_glob = bool(re.search(r"[*[]" if is_web else r"[*?[]", url)) and not os.path.exists(url)
-        if is_pipe(url) or not (is_glob or url.endswith("/") or os.path.isdir(url)):
-            return [url]
-        # fsspec's own glob is not tried again on failure, and may answer from a stale listing.
-        head = re.split(r"[*?[]", url)[0].rpartition("/") if is_glob else (url.rstrip("/"), "/", "")
-        folder = "".join(head[:2])
-        rest, place = url[len(folder) :] if is_glob else "", self._at(folder or ".")
-        with naming(url):
-            names = place.names() if "/" not in rest and "**" not in rest else _below(place, rest)
-        matches = re.compile(glob_translate(rest or "*")).match
-        names = [name for name in names if matches(name) and not posixpath.basename(name).startswith(".")]
-        names = [name for name in names if _SHARD_NAME.search(name)] or (names if is_glob else [])
-        if not names:
-            raise drawbar.DataError(f"no shard matches {url}" if is_glob else f"there is no tar file in {url}")
-        return [folder + name for name in names]
 
     def _manifest(self, url: str) -> dict[str, list[Entry]]:
         document = self.read_json(url)
@@ -110,8 +103,12 @@ class Lister:
 
     def _wids(self, url: str, document: dict[str, Any], depth: int) -> dict[str, list[Entry]]:
         own = _typed(document, "drawbar", dict, url) or {}
-        if depth > _DEEPEST_NESTING:
-            raise drawbar.DataError(f"{url} includes itself")
+        if depth > _MAX_NESTING:
+            raise drawbar.DataError(f"{redacted(url)} includes itself")
+        if depth:
+            self._includes += 1
+        if self._includes > _MAX_INCLUDES:
+            raise drawbar.DataError(f"{redacted(url)}: more than the limit of {_MAX_INCLUDES:,} manifests are included")
         folder = _folder_of(url)
         indexes = _join(folder, name) if (name := _typed(own, "indexes", str, url)) else None
         rows = _typed(document, "shardlist", list, url) or []
@@ -119,48 +116,54 @@ class Lister:
         base = _typed(document, "base", str, url)
         if entries:
             bases = [_join(folder, base)] if base else [folder] if own else [folder, ""]
-            base = self._first_holding(bases, entries[0].url) or bases[0]
+            base = self._first_containing(bases, entries[0].url) or bases[0]
             entries = [Entry(_join(base, entry.url), *entry[1:]) for entry in entries]
         for part in _typed(document, "datasets", list, url) or []:
             if not isinstance(part, dict):
-                raise drawbar.DataError(f"{url}: each of `datasets` must be an object")
+                raise drawbar.DataError(f"{redacted(url)}: each of `datasets` must be an object")
             _refuse_newer(part, url)
             source = _join(folder, name) if (name := _typed(part, "source_url", str, url)) else None
             entries += self._wids(source or url, self.read_json(source) if source else part, depth + 1)[""]
+            if len(entries) > MAX_SHARDS:
+                raise too_many_shards(url)
         return {"": entries}
 
     def _wdinfo(self, url: str, document: dict[str, Any]) -> dict[str, list[Entry]]:
         """Its `chunk_size` is what a shard was meant to hold, so the shards are counted all the same."""
         names, keys = (_typed(document, key, list, url) or [] for key in ("data_list", "data_keys"))
         if not names or not all(isinstance(name, str) for name in names + keys):
-            raise drawbar.DataError(f"{url}: `data_list` must list the shards' names, and `data_keys` folders")
+            raise drawbar.DataError(
+                f"{redacted(url)}: `data_list` must list the shards' names, and `data_keys` folders"
+            )
         root, folder = _typed(document, "root", str, url) or "", _folder_of(url)
         self._check_command(root, url)
         bucket = re.match(r"\w+://[^/]+/", url)
         # The root may start from the file, from its bucket or from the working folder; or the data was moved.
         bases = [_join(folder, root), bucket[0] + root.lstrip("/") if bucket and "://" not in root else root, folder]
-        if (base := self._first_holding(bases, names[0], must_look=True)) is not None:
+        if (base := self._first_containing(bases, names[0], must_look=True)) is not None:
             found = {"": [Entry(_join(base, name)) for name in names]}
-        elif keys and (base := self._first_holding(bases, f"{keys[0]}/{names[0]}", must_look=True)) is not None:
+        elif keys and (base := self._first_containing(bases, f"{keys[0]}/{names[0]}", must_look=True)) is not None:
             found = {key: [Entry(_join(base, f"{key}/{name}")) for name in names] for key in keys}
         else:
-            raise drawbar.DataError(f"{url} lists {_join(bases[0], names[0])}, which does not exist. Check its `root`.")
-        if (total := _whole(document, "total_key_count", url)) is not None:
+            missing = redacted(_join(bases[0], names[0]))
+            raise drawbar.DataError(f"{redacted(url)} lists {missing}, which does not exist. Check its `root`.")
+        if (total := _integer(document, "total_key_count", url)) is not None:
             self._stated_totals.append((url, total, next(iter(found.values()))))
         return found
 
-    def _first_holding(self, bases: list[str], name: str, must_look: bool = False) -> str | None:
+    def _first_containing(self, bases: list[str], name: str, must_look: bool = False) -> str | None:
         if len(bases) == 1 and not must_look:
             return bases[0]
         for base in dict.fromkeys(bases):
-            with naming(url := _join(base, name)):
+            with reading_errors(url := _join(base, name)):
                 if is_pipe(url) or self._at(url).exists():
                     return base or "."
         return None
 
     def _check_command(self, url: str, manifest: str) -> None:
         if is_pipe(url) and not self._allow_pipe:
-            raise drawbar.DataError(f"{manifest} asks to run a command: {url}. If you trust it, set allow_pipe.")
+            advice = "Read the manifest, and set allow_pipe if you trust it."
+            raise drawbar.DataError(f"{redacted(manifest)} asks to run a command: {redacted(url)}. {advice}")
 
     def _at(self, url: str) -> drawbar.Location:
         return drawbar.Location(url, self._retry_in_s)
@@ -168,68 +171,51 @@ class Lister:
 
 def _refuse_newer(document: dict[str, Any], url: str) -> None:
     own = _typed(document, "drawbar", dict, url) or {}
-    for version, known in (_whole(document, "wids_version", url), 1), (_whole(own, "version", url), MANIFEST_VERSION):
+    for version, known in (
+        (_integer(document, "wids_version", url), 1),
+        (_integer(own, "version", url), MANIFEST_VERSION),
+    ):
         if version and version > known:
             versions = f"version {version}, and this release reads up to {known}"
-            raise drawbar.DataError(f"{url} has a newer format: {versions}. Upgrade drawbar-webdataset.")
-
-
-def _expand(pattern: str) -> list[str]:
-    """The library joins patterns with `::`, and fsspec chains protocols with it."""
-    try:
-        return [
-            url
-            for part in re.split(r"(?<=\.tar|r\.gz|\.tgz|\.bz2|r\.xz|\.zst|json)::", pattern)
-            for url in _braces(part)
-        ]
-    except ValueError:
-        raise drawbar.ConfigError(f"the braces in {pattern} do not pair up", "shards") from None
-
-
-def _braces(pattern: str) -> list[str]:
-    return list(braceexpand(pattern, escape=False)) if "{" in pattern or "}" in pattern else [pattern]
-
-
-def _below(place: drawbar.Location, pattern: str) -> list[str]:
-    """The paths that may match, found without walking the folders that cannot."""
-    first, _, rest = pattern.partition("/")
-    if "**" in first:
-        return place.files()
-    names = [name for name in place.names() if re.match(glob_translate(first), name)]
-    return [f"{name}/{path}" for name in names for path in _below(place / name, rest)] if rest else names
+            raise drawbar.DataError(f"{redacted(url)} has a newer format: {versions}. Upgrade drawbar-webdataset.")
 
 
 def _entry(row: Any, indexes: str | None, url: str, number: int) -> Entry:
     if not isinstance(row, dict) or not isinstance(row.get("url"), str):
-        raise drawbar.DataError(f"{url}: entry {number} of `shardlist` has no `url`")
-    samples, size = _whole(row, "nsamples", url), _whole(row, "filesize", url)
-    return Entry(row["url"], samples, size, row.get("digest") if indexes else None, row.get("md5sum"), indexes)
+        raise drawbar.DataError(f"{redacted(url)}: entry {number} of `shardlist` has no `url`")
+    samples, size = _integer(row, "nsamples", url), _integer(row, "filesize", url)
+    digest = _typed(row, "digest", str, url) if indexes else None
+    if digest and not re.fullmatch("[0-9a-f]+", digest):  # it becomes a file name
+        raise drawbar.DataError(f"{redacted(url)}: the `digest` of entry {number} must be hexadecimal")
+    return Entry(row["url"], samples, size, digest, _typed(row, "md5sum", str, url), indexes)
 
 
-def _whole(document: dict[str, Any], key: str, url: str) -> int | None:
+def _integer(document: dict[str, Any], key: str, url: str) -> int | None:
     """Also takes `7.0` and `"7"`, as tables export them."""
     value = document.get(key)
-    if value is None or (type(value) is int and value >= 0):
+    if value is None or (type(value) is int and 0 <= value <= _MAX_INTEGER):
         return value
-    if match := re.fullmatch(r"(\d+)(\.0)?", str(value)):
+    if match := re.fullmatch(r"(\d{1,12})(\.0)?", str(value)):
         return int(match[1])
-    whose = f" of {document['url']}" if "url" in document else ""
-    raise drawbar.DataError(f"{url}: `{key}`{whose} must be a whole number, not {value!r}")
+    whose = f" of {redacted(str(document['url']))}" if "url" in document else ""
+    raise drawbar.DataError(
+        f"{redacted(url)}: `{key}`{whose} must be a whole number up to {_MAX_INTEGER:.0e}, not {value!r:.40}"
+    )
 
 
 def _typed(document: dict[str, Any], key: str, kind: type, url: str) -> Any:
     if not isinstance(value := document.get(key), kind | None):
         expected = {"str": "text", "list": "a list", "dict": "an object"}[kind.__name__]
-        raise drawbar.DataError(f"{url}: `{key}` must be {expected}")
+        raise drawbar.DataError(f"{redacted(url)}: `{key}` must be {expected}")
     return value
 
 
 def is_manifest(url: str) -> bool:
-    return not is_pipe(url) and url.partition("?")[0].lower().endswith(".json")
+    return not is_pipe(url) and without_query(url).lower().endswith(".json")
 
 
 def _folder_of(url: str) -> str:
-    return url[: url.rfind("/", 0, url.find("?") if "?" in url else None) + 1]
+    return url[: without_query(url).rfind("/") + 1]
 
 
 def _join(base: str, name: str) -> str:

@@ -16,8 +16,8 @@ import drawbar
 Indices = NDArray[np.int64]
 _Words = NDArray[np.uint64]
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 256
-_FEWEST_BLOCKS = 128  # two ranks may both fetch the block where their lanes meet, so it must be a small share
+_MIN_BLOCK, _MAX_BLOCK = 16, 256
+_MIN_BLOCKS = 128  # two ranks may both fetch the block where their lanes meet, so it must be a small share
 
 
 class LaneOrder:
@@ -26,9 +26,9 @@ class LaneOrder:
         self.starts = np.cumsum(counts) - counts
         """The index of each shard's first sample."""
         self.total = int(counts.sum())
-        self.block = min(max(self.total // _FEWEST_BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        self.block = min(max(self.total // _MIN_BLOCKS, _MIN_BLOCK), _MAX_BLOCK)
         self.lanes = max(min(lanes, self.total), 1)
-        # In bit-reversed order, any few lanes in a row lie spread over the whole line, and so over all ranks.
+        # In bit-reversed order, any few lanes in a row are spread over the whole line, and so over all ranks.
         self.lane_places = np.argsort(np.argsort([f"{lane:032b}"[::-1] for lane in range(self.lanes)]))
         lengths = np.empty(self.lanes, np.int64)
         lengths[self.lane_places] = (self.total - np.arange(self.lanes) + self.lanes - 1) // self.lanes
@@ -40,16 +40,16 @@ class LaneOrder:
 
     def shuffled(self, offsets: Indices, seed: int, epoch: int) -> Indices:
         key = drawbar.derive_seed(seed, "shards", epoch)
-        turn, lane = np.divmod(np.asarray(offsets, np.int64), self.lanes)
+        row, lane = np.divmod(np.asarray(offsets, np.int64), self.lanes)
         # With the cuts anywhere on the ring, each sample is as likely at one place of the epoch as at any other.
         first_cut = drawbar.derive_seed(seed, "cut", epoch) % max(self.total, 1)
-        along = (first_cut + self._lane_starts[lane] + turn * self._directions[lane]) % self.total
-        lined_up, starts = self._line_up(key)
+        along = (first_cut + self._lane_starts[lane] + row * self._directions[lane]) % self.total
+        shard_order, starts = self._shard_order(key)
         slot = np.searchsorted(starts, along, side="right") - 1
-        shard = lined_up[slot]
+        shard = shard_order[slot]
         full_blocks, rest = np.divmod(self._counts[shard], self.block)
         # Only full blocks can swap places. Starting at any of them keeps the short one from always coming last.
-        skipped = (_scramble(shard.astype(np.uint64) ^ np.uint64(key)) >> np.uint64(1)).astype(np.int64)
+        skipped = (_mix_bits(shard.astype(np.uint64) ^ np.uint64(key)) >> np.uint64(1)).astype(np.int64)
         place = (along - starts[slot] + skipped % (full_blocks + 1) * self.block) % self._counts[shard]
         block, within = np.divmod(place, self.block)
         is_full = block < full_blocks
@@ -57,7 +57,7 @@ class LaneOrder:
         first = self.starts[shard] + block * self.block
         return np.asarray(first + _shuffle_groups(within, first, np.where(is_full, self.block, rest), key + 2))
 
-    def _line_up(self, key: int) -> tuple[Indices, Indices]:
+    def _shard_order(self, key: int) -> tuple[Indices, Indices]:
         if self._line is None or self._line[0] != key:
             shards = drawbar.permute(np.arange(len(self._counts)), len(self._counts), key)
             self._line = key, shards, np.cumsum(self._counts[shards]) - self._counts[shards]
@@ -71,12 +71,12 @@ def _shuffle_groups(places: Indices, groups: Indices, sizes: Indices, key: int) 
     starts = np.cumsum(sizes) - sizes
     owner = np.repeat(np.arange(len(names)), sizes)
     within = np.arange(len(owner)) - starts[owner]
-    lots = _scramble(_scramble(names.astype(np.uint64) ^ np.uint64(key))[owner] + within.astype(np.uint64))
-    drawn = np.argsort(owner << 32 | (lots >> np.uint64(32)).astype(np.int64), kind="stable")
+    sort_keys = _mix_bits(_mix_bits(names.astype(np.uint64) ^ np.uint64(key))[owner] + within.astype(np.uint64))
+    drawn = np.argsort(owner << 32 | (sort_keys >> np.uint64(32)).astype(np.int64), kind="stable")
     return np.asarray(within[drawn[starts[group_of] + places]])
 
 
-def _scramble(words: _Words) -> _Words:
+def _mix_bits(words: _Words) -> _Words:
     """MurmurHash3's finalizer. NumPy's generators may change between its versions."""
     for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
         words = (words ^ (words >> np.uint64(33))) * np.uint64(factor)

@@ -14,12 +14,14 @@ import numpy as np
 
 import drawbar
 from drawbar_webdataset import index, tar
+from drawbar_webdataset.documents import documents
 from drawbar_webdataset.manifest import Manifest
-from drawbar_webdataset.origin import PIECE, naming
 from drawbar_webdataset.progress import Progress
+from drawbar_webdataset.shard_file import CHUNK_SIZE
+from drawbar_webdataset.urls import printable, reading_errors
 
-_MOST_QUALIFIERS = 16
-_BYTES_OF_A_HEADER = 768  # with the mean padding
+_MAX_QUALIFIERS = 16
+_HEADER_BYTES = 768  # with the mean padding
 
 
 class Sample(NamedTuple):
@@ -32,6 +34,7 @@ class Contents(NamedTuple):
     samples: list[Sample]
     left_out: list[str]
     """Files without an extension, which no field could be named after."""
+    documents: list[str]
 
 
 def gather(folder: Path) -> Contents:
@@ -40,7 +43,7 @@ def gather(folder: Path) -> Contents:
     usable = [part for part in parts if "." in part[2].rstrip(".")]
     # In `7.depth.png` the first dot ends the key, as is the convention. In `cat.7.jpg` only the last one can.
     qualifiers = {base.partition(".")[2].rpartition(".")[0].lower() for _, _, base in usable} - {""}
-    at_first_dot = len(qualifiers) <= _MOST_QUALIFIERS and all(qualifier[0].isalpha() for qualifier in qualifiers)
+    at_first_dot = len(qualifiers) <= _MAX_QUALIFIERS and all(qualifier[0].isalpha() for qualifier in qualifiers)
     samples: dict[str, Sample] = {}
     stems: dict[str, str] = {}
     for name, parent, base in usable:
@@ -49,11 +52,16 @@ def gather(folder: Path) -> Contents:
         files = samples.setdefault(key, Sample(key, {})).files
         if field.lower() in files or stems.setdefault(key, stem) != stem:
             other = files.get(field.lower()) or next(iter(files.values()))
-            raise drawbar.DataError(f"{other} and {folder / name} would both be sample {key}. Rename one.")
+            raise drawbar.DataError(printable(f"{other} and {folder / name} would both be sample {key}. Rename one."))
         files[field.lower()] = folder / name
     if not samples:
         raise drawbar.DataError(f"there is no file with an extension in {folder}")
-    return Contents(list(samples.values()), [name for name, _, base in parts if "." not in base.rstrip(".")])
+    found = documents({key: sample.files for key, sample in samples.items()})
+    return Contents(
+        samples=[sample for key, sample in samples.items() if key not in found],
+        left_out=[name for name, _, base in parts if "." not in base.rstrip(".")],
+        documents=[f"{key}.{field}" for key in sorted(found) for field in samples[key].files],
+    )
 
 
 def class_folders(samples: Sequence[Sample]) -> list[str]:
@@ -66,10 +74,10 @@ def labelled(samples: Sequence[Sample], classes: list[str]) -> list[Sample]:
     for sample in samples:
         name, file = sample.key.rpartition("/")[0].partition("/")[0], next(iter(sample.files.values()))
         if "cls" in sample.files:
-            raise drawbar.DataError(f"{sample.files['cls']} is a label already. Pack with --no-classes.")
+            raise drawbar.DataError(printable(f"{sample.files['cls']} is a label already. Pack with --no-classes."))
         if name not in labels:
             advice = drawbar.suggest(name, classes) if name else "Move it, or pack with --no-classes."
-            raise drawbar.DataError(f"{file} lies in no folder of a known class. {advice}")
+            raise drawbar.DataError(printable(f"{file} is not in the folder of a known class. {advice}"))
         result.append(sample._replace(label=labels[name]))
     return result
 
@@ -78,13 +86,13 @@ def shuffled(samples: Sequence[Sample]) -> list[Sample]:
     return [samples[place] for place in drawbar.permute(np.arange(len(samples)), len(samples), seed=0)]
 
 
-def pack(samples: Sequence[Sample], manifest: Manifest, most_samples: int, most_bytes: int) -> list[dict[str, Any]]:
-    """Write the shards and their indexes beside `manifest`, and give its rows."""
+def pack(samples: Sequence[Sample], manifest: Manifest, max_samples: int, max_bytes: int) -> list[dict[str, Any]]:
+    """Write the shards and their indexes beside `manifest`, and return its rows."""
     import webdataset
 
     rows: list[dict[str, Any]] = []
     with Progress("Packing samples", len(samples)) as progress:
-        for group in _groups(samples, most_samples, most_bytes):
+        for group in _groups(samples, max_samples, max_bytes):
             url = f"{manifest.url.rpartition('/')[0]}/shard-{len(rows):06d}.tar"
             with _temporary_file() as file:
                 with webdataset.TarWriter(file, encoder=False, keep_meta=True, mtime=0, compress=False) as writer:
@@ -94,7 +102,8 @@ def pack(samples: Sequence[Sample], manifest: Manifest, most_samples: int, most_
                 file.flush()
                 size = file.tell()
                 members = tar.scan(functools.partial(os.pread, file.fileno()), size)
-                drawbar.Location(url).write(_Pieces(file))
+                with reading_errors(url):
+                    drawbar.Location(url).write(_Chunks(file))
             rows.append(manifest.add(url, size, index.from_members(members, size, False)))
     return rows
 
@@ -110,19 +119,19 @@ def _temporary_file() -> Iterator[IO[bytes]]:
         raise drawbar.StorageError(f"cannot write a shard in {tempfile.gettempdir()}: {error}. Set TMPDIR.") from None
 
 
-class _Pieces:
-    """An upload that is tried again reads the file again."""
+class _Chunks:
+    """Can be iterated again, for an upload that is retried."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
     def __iter__(self) -> Iterator[bytes]:
         self._file.seek(0)
-        return iter(lambda: self._file.read(PIECE), b"")
+        return iter(lambda: self._file.read(CHUNK_SIZE), b"")
 
 
 def _walk(folder: Path, prefix: str, above: set[str]) -> Iterator[str]:
-    with naming(str(folder)):
+    with reading_errors(str(folder)):
         entries = list(os.scandir(folder))
     for entry in entries:
         if index.is_ignored(os.fsencode(prefix + entry.name)):
@@ -133,15 +142,15 @@ def _walk(folder: Path, prefix: str, above: set[str]) -> Iterator[str]:
             yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
 
 
-def _groups(samples: Sequence[Sample], most_samples: int, most_bytes: int) -> Iterator[list[Sample]]:
+def _groups(samples: Sequence[Sample], max_samples: int, max_bytes: int) -> Iterator[list[Sample]]:
     group: list[Sample] = []
     used = 0
     for sample in samples:
-        size = _BYTES_OF_A_HEADER * (sample.label is not None)
+        size = 0 if sample.label is None else _HEADER_BYTES
         for path in sample.files.values():
-            with naming(str(path)):
-                size += path.stat().st_size + _BYTES_OF_A_HEADER
-        if group and (len(group) == most_samples or used + size > most_bytes):
+            with reading_errors(str(path)):
+                size += path.stat().st_size + _HEADER_BYTES
+        if group and (len(group) == max_samples or used + size > max_bytes):
             yield group
             group, used = [], 0
         group.append(sample)
@@ -152,6 +161,6 @@ def _groups(samples: Sequence[Sample], most_samples: int, most_bytes: int) -> It
 def _members(sample: Sample) -> dict[str, str | bytes]:
     members: dict[str, str | bytes] = {"__key__": sample.key}
     for field, path in sample.files.items():
-        with naming(str(path)):
+        with reading_errors(str(path)):
             members[field] = path.read_bytes()
     return members if sample.label is None else members | {"cls": b"%d" % sample.label}

@@ -22,11 +22,11 @@ _ADLER_MODULUS = 65521
 _SHORT_READ, _LONG_READ = 6 * _BLOCK, 128 << 10
 """A short one reaches from the end of a large member, over a label, into the next; with pax headers, twice as far."""
 _SMALL_MEMBER = 8 << 10
-_LONGEST_EXTENSION = 16 << 20
+_MAX_EXTENSION = 16 << 20
 _REGULAR, _EXTENSIONS = {b"0", b"\0", b"7"}, {b"x", b"X", b"g", b"L", b"K"}
 _HARD_LINK, _SYMBOLIC_LINK, _SPARSE = b"1", b"2", b"S"
 _WITHOUT_DATA = {_HARD_LINK, _SYMBOLIC_LINK, b"3", b"4", b"5", b"6"}
-_PAX_OF_USE = re.compile(rb"path=|size=|GNU\.sparse\.")
+_RELEVANT_PAX = re.compile(rb"path=|size=|GNU\.sparse\.")
 
 Member = tuple[bytes, int, int, int, int]
 """Name, offset, size, and the CRC-32 of the checked and of the digested bytes. A broken link has the offset -1."""
@@ -41,11 +41,11 @@ def scan(read: Callable[[int, int], bytes], length: int) -> list[Member]:
     members: list[Member] = []
     links: dict[int, bytes] = {}
     extended: dict[bytes, bytes] = {}
-    # `at`, `start` and `end` are places in `buffer`, which lies at `base` in the tar and `left` bytes from its end.
+    # `at`, `start` and `end` are places in `buffer`, which starts at `base` in the tar and `left` bytes from its end.
     buffer, base, left, at, ended = b"", 0, length, 0, length == 0
     unpack, short_read = _HEADER.unpack, _SHORT_READ
 
-    def move_on(place: int, least: int = 0) -> tuple[bytes, int, int]:
+    def refill(place: int, least: int = 0) -> tuple[bytes, int, int]:
         """A buffer from `place` on. Small members are read through, and large ones are skipped."""
         offset = base + place
         ahead = _LONG_READ if offset < _SMALL_MEMBER * len(members) else short_read
@@ -53,7 +53,7 @@ def scan(read: Callable[[int, int], bytes], length: int) -> list[Member]:
 
     while at < left:
         if (start := at + _BLOCK) > len(buffer):
-            (buffer, base, left), at, start = move_on(at), 0, _BLOCK
+            (buffer, base, left), at, start = refill(at), 0, _BLOCK
         header = buffer[at:start]
         try:
             name, digits, checksum, kind, has_prefix = unpack(header)
@@ -73,10 +73,10 @@ def scan(read: Callable[[int, int], bytes], length: int) -> list[Member]:
         if kind in _EXTENSIONS:
             if (end := start + size) > left:
                 break
-            if size > _LONGEST_EXTENSION:
+            if size > _MAX_EXTENSION:
                 raise _damaged(base + at, members)
             content = buffer[start:end] if end <= len(buffer) else read(size, base + start)[:size]
-            if kind != b"x" or _PAX_OF_USE.search(content):  # most hold nothing but a time
+            if kind != b"x" or _RELEVANT_PAX.search(content):  # most hold nothing but a time
                 try:
                     extended |= _extension(kind, content)
                 except ValueError:
@@ -92,14 +92,14 @@ def scan(read: Callable[[int, int], bytes], length: int) -> list[Member]:
         if kind in _REGULAR and (end := start + size) <= left and (size or name[-1:] != b"/"):
             offset, head_end = base + start, end if size <= DIGESTED_WHOLE else start + DIGESTED_BYTES
             if head_end > len(buffer):
-                (buffer, base, left), start, head_end, end = move_on(start, DIGESTED_WHOLE), 0, head_end - start, size
+                (buffer, base, left), start, head_end, end = refill(start, DIGESTED_WHOLE), 0, head_end - start, size
             if size <= CHECKED_BYTES:
                 check = digest = crc32(buffer[start:end])
             else:
                 check, rest = crc32(buffer[start : start + CHECKED_BYTES]), buffer[start + CHECKED_BYTES : head_end]
                 if size > DIGESTED_WHOLE:
                     if end > len(buffer):  # the read that the next header needs anyway
-                        (buffer, base, left), end = move_on(end - DIGESTED_BYTES), DIGESTED_BYTES
+                        (buffer, base, left), end = refill(end - DIGESTED_BYTES), DIGESTED_BYTES
                     rest += buffer[end - DIGESTED_BYTES : end]
                 digest = crc32(rest, check)
             members.append((name, offset, size, check, digest))
@@ -139,13 +139,13 @@ def _damaged(position: int, members: list[Member]) -> TarError:
 def _adler_for(checksum: bytes) -> int:
     """The low half of Adler-32 is one more than the sum of the bytes, and far quicker than `sum`.
 
-    A checksum is that sum with blanks in its own place. Those of one tar lie close together, so few need working out.
+    A checksum is that sum with blanks in its own place. Those of one tar are close together, so most are cached.
     """
     return (1 + int(checksum.rstrip(b"\0 "), 8) - sum(b" " * 8) + sum(checksum)) % _ADLER_MODULUS
 
 
 def _size_of_unusual(header: bytes) -> int:
-    """For binary or blank numbers, and the signed checksums of old tars. Negative if this is no header."""
+    """For binary or blank numbers, and the signed checksums of old tars. Negative if this is not a header."""
     try:
         sums = 256 + sum(struct.unpack("148B8x356B", header)), 256 + sum(struct.unpack("148b8x356b", header))
         return _number(header[124:136]) if _number(header[148:156]) in sums else -1
@@ -161,7 +161,7 @@ def _extension(kind: bytes, content: bytes) -> dict[bytes, bytes]:
     """What it says of the next file, under pax's names. `L` and `K` are GNU's, and `g` is about the whole tar."""
     if kind in b"LK":
         return {b"path" if kind == b"L" else b"linkpath": content.partition(b"\0")[0]}
-    return _pax_records(content) if kind != b"g" and _PAX_OF_USE.search(content) else {}
+    return _pax_records(content) if kind != b"g" and _RELEVANT_PAX.search(content) else {}
 
 
 def _pax_records(content: bytes) -> dict[bytes, bytes]:

@@ -1,4 +1,4 @@
-"""Reads shards from end to end, and says what is wrong with them."""
+"""Reads shards from end to end, and reports their problems."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import drawbar
 from drawbar_webdataset.decoding import Decoder, SampleError
 from drawbar_webdataset.listing import Entry
 from drawbar_webdataset.reading import Shard
-from drawbar_webdataset.store import Store, check_against
+from drawbar_webdataset.store import Store
 
 _READ_TOGETHER = 4096
 
 
-class Checker:
+class Verifier:
     def __init__(self, store: Store, decoder: Decoder) -> None:
         self._store, self._decoder = store, decoder
         self.samples = 0
@@ -23,12 +23,12 @@ class Checker:
         self.examples: dict[tuple[str, ...], str] = {}
 
     def problems(self, entries: Mapping[str, Entry]) -> Iterator[str]:
-        """Of one shard of each modality. No stored index is trusted."""
+        """Checks one shard of each modality. No stored index is trusted."""
         try:
             for entry in entries.values():
-                origin = self._store.origin(entry)
-                self._store.forget(origin)
-                check_against(entry, self._store.index(Entry(entry.url), origin).facts)
+                file = self._store.file(entry)
+                self._store.evict(file)
+                self._store.index(entry._replace(index_folder=None), file)
             shard = Shard(entries, self._store, _READ_TOGETHER)
             for place in range(shard.samples):
                 yield from self._sample_problems(shard, place)
@@ -40,7 +40,7 @@ class Checker:
         key, layout = raw["__key__"], tuple(raw)[1:]
         self.samples += 1
         self.layouts[layout] += 1
-        self.examples.setdefault(layout, f"{key} in {shard.tars[0].url}")
+        self.examples.setdefault(layout, f"{key} in {shard.tars[0].name}")
         try:
             self._decoder(raw)
         except SampleError as error:

@@ -11,9 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 import drawbar
+from drawbar_webdataset.urls import printable
 
 _IMAGES = ("jpg", "jpeg", "png")
-_BYTES_AS_THEY_ARE = (*_IMAGES, "bin", "flac", "gif", "json", "mp3", "mp4", "npy", "txt", "wav", "webm", "webp")
+_KEPT_EXTENSIONS = (*_IMAGES, "bin", "flac", "gif", "json", "mp3", "mp4", "npy", "txt", "wav", "webm", "webp")
 _log = logging.getLogger("drawbar.webdataset")
 
 
@@ -45,7 +46,7 @@ class TarWriter:
         uses[name] = 1
         if name != key and not self._has_warned:
             self._has_warned = True
-            _log.warning("The key %s comes more than once in a shard. It is written as %s, and so on.", key, name)
+            _log.warning("%s", printable(f"Duplicate key {key} in a shard. It is written as {name}, and so on."))
         return name
 
 
@@ -70,7 +71,7 @@ def _member(field: str, value: Any) -> tuple[str, bytes]:
     named = name.rpartition(".")[2]
     try:
         if isinstance(value, bytes):
-            extension, content = named if named in _BYTES_AS_THEY_ARE else "bin", value
+            extension, content = named if named in _KEPT_EXTENSIONS else "bin", value
         elif isinstance(value, np.ndarray) and named in _IMAGES:
             extension, content = named, writer.imageencoder(_channels_last(value), "png" if named == "png" else "jpg")
         elif isinstance(value, int | np.integer) and named == "cls":

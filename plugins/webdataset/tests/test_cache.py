@@ -1,4 +1,5 @@
 import fcntl
+import json
 import multiprocessing
 import os
 import random
@@ -19,16 +20,16 @@ forks = multiprocessing.get_context("fork")
 
 
 def stored(folder):
-    return sum(path.stat().st_size for path in Path(folder).iterdir() if path.name != "used")
+    return sum(path.stat().st_size for path in Path(folder).iterdir() if path.name != ".drawbar-usage")
 
 
-def stored_at_one_moment(folder):
-    with open(f"{folder}/used") as tally:
-        fcntl.flock(tally, fcntl.LOCK_EX)  # no file grows meanwhile
+def stored_under_lock(folder):
+    with open(f"{folder}/.drawbar-usage") as usage:
+        fcntl.flock(usage, fcntl.LOCK_EX)  # no file grows meanwhile
         sizes = []
         for path in Path(folder).iterdir():
             with suppress(FileNotFoundError):
-                sizes += [path.stat().st_size] * (path.name != "used")
+                sizes.append(0 if path.name == ".drawbar-usage" else path.stat().st_size)
         return sum(sizes)
 
 
@@ -56,7 +57,7 @@ def test_an_epoch_stays_within_a_cache_of_half_the_data(write_shards, pattern, c
     assert not caplog.text
 
 
-def test_a_cache_too_small_for_the_lanes_says_so(write_shards, caplog):
+def test_a_cache_too_small_for_the_lanes_warns(write_shards, caplog):
     written = write_shards([20] * 12, size=2000, suffix="tar.gz")
     source = WebDataset("data", decode=False, cache_size="300kB")
     assert all(source[index] == written[index] for index in source.shuffled(np.arange(100), 0, 0).tolist())
@@ -65,7 +66,7 @@ def test_a_cache_too_small_for_the_lanes_says_so(write_shards, caplog):
         WebDataset("data", cache_dir="other", cache_size="50kB")
 
 
-def test_what_was_used_longest_ago_goes_first():
+def test_the_least_recently_used_file_is_evicted_first():
     cache, names = Cache("cache", 400), [entry_name(number) for number in range(5)]
     for name in [*names[:4], names[0], names[4]]:
         os.close(cache.open_or_make(name, lambda write: write(bytes(100))))
@@ -84,7 +85,7 @@ def test_writers_that_do_not_fit_together_take_turns():
             if not tries:
                 tries.append(all_began.wait(60))  # now all that is stored is being written, and none of it can go
             write(content[200:])
-            assert stored_at_one_moment("cache") <= 1000
+            assert stored_under_lock("cache") <= 1000
 
         assert os.pread(cache.open_or_make(entry_name(content), fill), 1000, 0) == content
 
@@ -102,7 +103,7 @@ def test_the_limit_holds_whatever_the_order_of_writers():
         def fill(write):
             for start in range(0, len(content), 150):
                 write(content[start : start + 150])
-                assert stored_at_one_moment("cache") <= 1000
+                assert stored_under_lock("cache") <= 1000
                 time.sleep(0)
 
         with open(cache.open_or_make(entry_name(number), fill), "rb") as file:
@@ -119,16 +120,20 @@ def test_the_limit_holds_whatever_the_order_of_writers():
 def test_racing_ranks_fetch_and_index_each_shard_once(write_shards):
     written, barrier = write_shards([50] * 6), forks.Barrier(4)
 
+    rows = [{"url": f"pipe:echo >> runs; cat data/s-{number:03d}.tar", "nsamples": 50} for number in range(6)]
+    Path("wids.json").write_text(json.dumps({"shardlist": rows}))
+
     def rank():
-        barrier.wait(60)
-        assert list(WebDataset("pipe:echo >> runs; cat data/s-{000..005}.tar", decode=False)) == written
+        source = WebDataset("wids.json", decode=False, allow_pipe=True)
+        barrier.wait(60)  # output that was cached before a source was created would be fetched again
+        assert list(source) == written
 
     assert in_processes(4, rank) == [0] * 4
     assert Path("runs").read_text() == "\n" * 6
 
 
 @pytest.mark.slow
-def test_a_killed_writer_leaves_nothing_in_the_way():
+def test_a_killed_writer_does_not_block_the_next_one():
     cache, name = Cache("cache", 1000), entry_name("a")
 
     def die(write):
@@ -150,6 +155,16 @@ def test_a_damaged_index_is_made_again(write_shards, scans, damage):
     (index,) = Path("cache").glob("indexes-*/*")
     index.write_bytes(damage(index.read_bytes()))
     assert (list(WebDataset("data", decode=False, cache_dir="cache")), len(scans)) == (written, 2)
+
+
+def test_eviction_leaves_other_files_in_the_folder_alone(write_shards):
+    written = write_shards([20] * 6, size=2000, suffix="tar.gz")
+    others = [Path("data", name) for name in ("used", "0123456789abcdef" * 2, "f" * 32 + ".part")]
+    for path in others:
+        path.write_text("not the cache's")
+    assert list(WebDataset("data", decode=False, cache_dir=".", cache_size="300kB")) == written
+    assert [path.read_text() for path in others] == ["not the cache's"] * 3
+    assert 0 < sum(len(path.name) == 40 for path in Path("data").iterdir()) < 6
 
 
 def test_nothing_is_written_beside_the_data_and_no_cache_is_needed(write_shards, caplog):
@@ -181,8 +196,8 @@ def test_a_command_that_fails_is_run_again_and_then_named(write_shards):
 @pytest.mark.parametrize("before", ["true", "head -c 3000 data/s-000.tar", "cat data/s-000.tar; exec >&-"])
 def test_a_command_that_stalls_is_ended_and_named(write_shards, monkeypatch, before):
     write_shards([5])
-    monkeypatch.setattr("drawbar_webdataset.origin._LEAST_PATIENCE_IN_S", 0.2)
-    with pytest.raises(drawbar.StorageError, match=r"sleep 60 kept failing .*no output for 0\.2 s"):
+    monkeypatch.setattr("drawbar_webdataset.pipe._MIN_TIMEOUT_IN_S", 0.2)
+    with pytest.raises(drawbar.StorageError, match=r"pipe:.* kept failing .*no output for 0\.2 s"):
         WebDataset(f"pipe:{before}; exec sleep 60", retry_in_s=0)
 
 

@@ -55,6 +55,12 @@ def test_pack_class_folders(shards):
     assert len(list(Path("plain").glob("*.tar"))) == 2
 
 
+def test_pack_takes_a_readme_for_neither_a_sample_nor_a_reason_to_drop_the_classes(shards):
+    make_files(["README.md", "LICENSE.txt", "cat/1.jpg", "dog/1.jpg"])
+    assert "Left out the documents LICENSE.txt, README.md" in shards("pack", "files", "out")
+    assert {key: sample["cls"] for key, sample in packed().items()} == {"cat/1": "0", "dog/1": "1"}
+
+
 def test_pack_gives_the_same_bytes_each_time_and_loses_nothing(shards):
     make_files(["a.txt", "b.txt"])
     shards("pack", "files", "out")
@@ -76,7 +82,7 @@ def test_index_writes_a_wids_index_and_replaces_no_other_file(write_shards, shar
     assert rows == [(f"s-00{n}.tar", count, os.path.getsize(f"data/s-00{n}.tar")) for n, count in enumerate([3, 0, 4])]
     assert "also lists s-001.tar" in shards("index", "data/s-000.tar", code=2)
     Path("mine.json").write_text("{}")
-    assert "no manifest of Drawbar's" in shards("index", "data", "-o", "mine.json", code=2)
+    assert "was not written by Drawbar" in shards("index", "data", "-o", "mine.json", code=2)
     assert "--output: is required" in shards("index", "pipe:cat data/s-000.tar", code=2)
     for pattern in ("data", "pipe:cat data/s-{000..002}.tar"):
         shards("index", pattern, "-o", "elsewhere/train.json")
@@ -96,7 +102,7 @@ def test_verify_lists_every_problem(write_tar, shards):
     assert "sample b has no field 'jpg'" in shards("verify", "data/0.tar", "--no-decode", "--field=jpg", code=2)
 
 
-def test_verify_holds_shards_to_their_manifest_and_to_each_other(write_tar, shards):
+def test_verify_compares_shards_with_their_manifest_and_each_other(write_tar, shards):
     write_tar("data/0.tar", {"a.cls": b"1"})
     shards("index", "data")
     write_tar("data/0.tar", {"b.cls": b"1"})

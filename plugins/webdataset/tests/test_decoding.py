@@ -62,7 +62,7 @@ def test_a_missing_field_is_an_error_even_when_skipping(write_tar):
         ({"decode": {"imgae": "pil"}, "fields": {"image": "jpg"}}, "decode.imgae: .* Did you mean 'image'"),
         ({"decode": {"jpeg": "pil"}}, "decode.jpeg: .* Did you mean 'jpg'"),
         ({"cache_size": "a lot"}, "cache_size: expected a size"),
-        ({"max_skipped": 5}, "max_skipped: is a share"),
+        ({"max_skipped": 5}, "max_skipped: must be a fraction"),
         ({"lanes": 0}, "lanes: must be at least 1"),
     ],
 )
@@ -74,6 +74,14 @@ def test_bad_options(mixed, options, message):
 def test_text_as_windows_saves_it(write_tar):
     write_tar("a.tar", {"a.cls": b"\xef\xbb\xbf3\r\n", "a.txt": "süß".encode("utf-16"), "a.json": b"\xef\xbb\xbf[1]"})
     assert WebDataset("a.tar")[0] == {"__key__": "a", "cls": 3, "txt": "süß", "json": [1]}
+
+
+def test_a_gzipped_member_cannot_expand_without_limit(write_tar, monkeypatch):
+    monkeypatch.setattr("drawbar_webdataset.decoding._MAX_GUNZIPPED_BYTES", 1000)
+    source = WebDataset(write_tar("a.tar", {f"{size}.bin.gz": gzip.compress(bytes(size)) for size in (1000, 10**6)}))
+    assert source[0]["bin.gz"] == bytes(1000)
+    with pytest.raises(drawbar.DataError, match="expands to more than"):
+        source[1]
 
 
 class Trap:
@@ -105,7 +113,7 @@ def test_a_pickle_inside_an_array_is_not_loaded(write_tar):
 
 def test_an_undecodable_sample_is_named(write_tar, caplog):
     write_tar("a.tar", {"a.cls": b"1", "b.jpg": b"<html>"})
-    problem = "a.tar: sample b has a 'jpg' that cannot be decoded: it is no image."
+    problem = "a.tar: sample b has a 'jpg' that cannot be decoded: it is not an image."
     with pytest.raises(drawbar.DataError, match=problem):
         list(WebDataset("a.tar"))
     assert list(WebDataset("a.tar", on_error="skip")) == [{"__key__": "a", "cls": 1}, None]

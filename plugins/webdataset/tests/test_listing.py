@@ -90,6 +90,13 @@ def test_a_wdinfo_with_nominal_counts_gives_the_true_length(write_shards, caplog
         ("data/*.tgz", r"no shard matches data/\*.tgz"),
         ("data/s-{000..001.tar", "braces"),
         ([], "names no shard"),
+        ("s-{000000000..999999999}.tar", "more than the limit of 1,000,000 shards"),
+        ("{0..999}/{0..999}/{a..z}.tar", "more than the limit"),
+        ("{x,{0..99999}{0..99999}}.tar", "more than the limit"),
+        ("{a,b}" * 40, "more than the limit"),
+        ({"shardlist": [{"url": "a.tar", "nsamples": 10**30}]}, "must be a whole number up to"),
+        ({"drawbar": {"indexes": "i"}, "shardlist": [{"url": "a.tar", "digest": "../x"}]}, "must be hexadecimal"),
+        ({"datasets": [{"shardlist": []}] * 10_001}, "more than the limit of 10,000 manifests"),
         ("gone.json", "gone.json does not exist"),
         ({"shards": []}, "neither a wids index"),
         ({"shardlist": [{"nsamples": 1}]}, "entry 0 of `shardlist` has no `url`"),
@@ -102,7 +109,7 @@ def test_a_wdinfo_with_nominal_counts_gives_the_true_length(write_shards, caplog
         ({"root": "elsewhere", "data_list": ["a.tar"]}, "elsewhere/a.tar, which does not exist"),
     ],
 )
-def test_what_names_no_shards(write_shards, shards, message):
+def test_invalid_patterns_and_manifests(write_shards, shards, message):
     write_shards([1])
     with pytest.raises(drawbar.DrawbarError, match=message) as raised:
         WebDataset(save("m.json", shards) if isinstance(shards, dict) else shards)
@@ -161,7 +168,7 @@ def test_the_fingerprint_follows_content_and_options_but_not_location(write_shar
 def test_a_shard_that_changed_is_noticed(write_tar, shards):
     write_tar("data/a.tar", {"a.cls": b"1"})
     shards("index", "data")
-    started, not_yet_there = WebDataset("data"), WebDataset("data")
+    started, unread = WebDataset("data"), WebDataset("data")
     assert started[0]["cls"] == 1
     times = os.stat("data/a.tar")
     write_tar("data/a.tar", {"a.cls": b"2"})
@@ -172,8 +179,8 @@ def test_a_shard_that_changed_is_noticed(write_tar, shards):
             drawbar.DataError, match=r"a\.tar was changed or truncated since it was indexed, at sample a"
         ):
             stale[0]
-    with pytest.raises(drawbar.DataError, match="was changed after this job had started"):
-        not_yet_there[0]
+    with pytest.raises(drawbar.DataError, match=r"was changed since it was indexed\. Start the job again"):
+        unread[0]
     shutil.rmtree("data/index.indexes")
     with pytest.raises(drawbar.DataError, match="holds other samples than its manifest says"):
         WebDataset("data/index.json")[0]
@@ -225,9 +232,27 @@ def test_arrays_that_swapped_places_under_a_manifest_are_noticed(write_tar, shar
         WebDataset("data/index.json")[0]
 
 
-def test_a_shard_that_is_there_twice_gives_a_warning(write_shards, caplog):
+def test_a_shard_may_be_listed_twice_but_not_found_both_plain_and_compressed(write_shards, caplog):
     write_shards([3, 0, 0, 5])
     assert (len(WebDataset("data")), caplog.text) == (8, "")
+    assert len(WebDataset(["data", "data/s-000.tar"])) == 11
+    assert "hold the same samples. Both are used" in caplog.text
     write_shards([3], suffix="tar.gz")
-    assert len(WebDataset("data")) == 11
-    assert "data/s-000.tar and data/s-000.tar.gz hold the same samples" in caplog.text
+    with pytest.raises(drawbar.DataError, match=r"s-000\.tar and data/s-000\.tar\.gz hold the same samples"):
+        WebDataset("data")
+
+
+@pytest.mark.parametrize("folder", ["exp[1]", "exp{1,2}", "exp?", "exp*", "exp{1"])
+@pytest.mark.parametrize("rest", ["", "/", "/*.tar", "/s-{000..001}.tar", "/index.json"])
+def test_a_folder_whose_name_looks_like_a_pattern(write_shards, shards, folder, rest):
+    write_shards([1, 1], "exp1")
+    written = write_shards([3, 4], folder)
+    shards("index", folder)
+    assert read(folder + rest) == written
+
+
+def test_a_remote_folder_whose_name_looks_like_a_pattern(write_tar, tmp_path):
+    for label, folder in enumerate(["exp1", "exp[1]"]):
+        content = Path(write_tar("a.tar", {"a.cls": b"%d" % label})).read_bytes()
+        drawbar.Location(f"memory://{tmp_path}/{folder}/a.tar").write(content)
+    assert [WebDataset(f"memory://{tmp_path}/exp[1]/{name}")[0]["cls"] for name in ("a.tar", "*.tar", "")] == [1] * 3

@@ -52,7 +52,7 @@ def epoch(shards, ranks, shuffle=True, batch=96, map=None, **options):
     def source():
         return WebDataset(shards, decode=False, cache_dir=folder / f"cache-{os.getpid()}", **options)
 
-    class Witness:
+    class Recorder:
         @drawbar.hookimpl
         def on_batch_end(self, run, batch):
             (folder / f"{run.step:04d}-{run.rank}.batch").write_bytes(pickle.dumps(batch))
@@ -62,7 +62,7 @@ def epoch(shards, ranks, shuffle=True, batch=96, map=None, **options):
         train_data={"main": {"use": source, "collate": list, "shuffle": shuffle, "map": map}},
         validation_data={},
         loss=lambda model, batch: sum(parameter.sum() for parameter in model.parameters()),
-        callbacks=[Witness()],
+        callbacks=[Recorder()],
         training={"num_epochs": 1, "global_batch_size": batch},
     )
     files = (sorted(folder.glob(f"{step:04d}-*.batch")) for step in range(run.step))
@@ -70,7 +70,7 @@ def epoch(shards, ranks, shuffle=True, batch=96, map=None, **options):
 
 
 def with_place(sample):
-    """A map's random numbers are seeded by the sample's place in the run, so a draw stands for that place."""
+    """A map's random numbers are seeded by the sample's place in the run, so a draw identifies that position."""
     return sample | {"place": random.random()}
 
 
@@ -107,7 +107,7 @@ def test_shards_that_must_be_fetched_whole_mostly_stay_with_one_rank(write_shard
 
 
 @pytest.mark.parametrize("layout", ["by field", "scattered"])
-def test_members_that_lie_apart_take_few_requests_too(write_tar, shards, upload, bucket, layout):
+def test_members_that_are_not_adjacent_take_few_requests_too(write_tar, shards, upload, bucket, layout):
     members = [(f"{number}.{field}", b"%d" % number * 300) for field in ("a", "b") for number in range(640)]
     write_tar("data/s.tar", members if layout == "by field" else random.Random(0).sample(members, len(members)))
     shards("index", "data")

@@ -1,4 +1,4 @@
-"""version_1/ was written by `drawbar shards index`, and stands for what users have stored. Never write it again."""
+"""version_1/ was written by `drawbar shards index`, and represents what users have stored. Never write it again."""
 
 import json
 import shutil

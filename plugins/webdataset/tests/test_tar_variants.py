@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import tarfile
@@ -53,12 +54,38 @@ def test_odd_names_group_as_in_the_library(write_tar, format):
         {"a.JPG": b"A", "a.Cls": b"1", "b.jpg": b"B", "b.CLS": b"2"},
         [("two", b"2"), *list(CLEAN.items())[:3], special("b.cls", tarfile.LNKTYPE, "./two")],
         [*list(CLEAN.items())[:3], special("b.cls", tarfile.SYMTYPE, "labels/two"), ("labels/two", b"2")],
+        {"README.md": b"x", **CLEAN, "LICENSE.txt": b"x", "metadata.json": b"{}"},
     ],
-    ids=["dot slash", "droppings", "apart", "upper case", "hard link", "symbolic link"],
+    ids=["dot slash", "OS metadata", "apart", "upper case", "hard link", "symbolic link", "documents"],
 )
 def test_reads_like_a_clean_tar(write_tar, members):
     assert read(write_tar("odd.tar", members)) == SAMPLES
     assert WebDataset("odd.tar").fingerprint() == WebDataset(write_tar("clean.tar", CLEAN)).fingerprint()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a.txt", "notice.txt"],
+        ["a.jpg", "license.jpg", "license.json"],
+        ["a.py", "project/README.md"],
+    ],
+)
+def test_a_sample_that_is_only_named_like_a_document_stays(write_tar, names):
+    assert len(WebDataset(write_tar("a.tar", dict.fromkeys(names, b"")))) == 2
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_manifest_decides_whether_a_readme_is_a_sample(write_tar, count):
+    write_tar("a.tar", {**CLEAN, "README.md": b"x"})
+    Path("wids.json").write_text(json.dumps({"shardlist": [{"url": "a.tar", "nsamples": count}]}))
+    assert read("wids.json") == [*SAMPLES, {"__key__": "README", "md": b"x"}][:count]
+
+
+def test_names_in_a_tar_cannot_control_the_terminal(write_tar):
+    for members in ([("a\x1b[2J.cls", b"x")], [("a\x1b[2J.cls", b"1")] * 2):
+        with pytest.raises(drawbar.DataError, match=r"sample a\\x1b\[2J has"):
+            WebDataset(write_tar("a.tar", members))[0]
 
 
 @pytest.mark.skipif(not shutil.which("tar"), reason="needs the tar command")
@@ -120,7 +147,7 @@ def test_members_that_cannot_be_read(write_tar, members, message):
 
 
 @pytest.mark.parametrize("content", [b"<html>Not found</html>", b"PK\3\4" + b"x" * 2000])
-def test_what_is_no_tar(content):
+def test_a_file_that_is_not_a_tar(content):
     Path("a.tar").write_bytes(content)
     with pytest.raises(drawbar.DataError, match=r"a\.tar is not a tar file"):
         WebDataset("a.tar")

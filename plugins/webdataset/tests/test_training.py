@@ -24,7 +24,7 @@ def jitter(sample):
 def loss(model, batch):
     return model(batch["x"]).square().mean()
 
-class Witness:
+class Recorder:
     @drawbar.hookimpl
     def on_step_end(self, run):
         with open(f"{run.save_dir}.keys", "a") as file:
@@ -51,7 +51,7 @@ def test_a_kill_in_mid_shard_with_workers_gives_each_sample_once(write_shards, s
         "model": "recipe:model",
         "loss": "recipe:loss",
         "train_data": {"main": {"use": "webdataset", "shards": "data", "lanes": 4, "map": "recipe:jitter"}},
-        "callbacks": {"witness": {"use": "recipe:Witness"}},
+        "callbacks": {"recorder": {"use": "recipe:Recorder"}},
         "training": {"num_epochs": 2, "global_batch_size": 16, "checkpoint_every_n": 5, "save_dir": "killed"},
     }
     Path("run.json").write_text(json.dumps(config))
