@@ -21,7 +21,7 @@ class TensorBoard:
 
     def __init__(self, log_dir: str | None = None) -> None:
         self._log_dir = log_dir
-        self._files: dict[str, EventFiles] = {}
+        self._files: EventFiles | None = None
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
@@ -42,10 +42,10 @@ class TensorBoard:
 
     @drawbar.hookimpl
     def on_job_end(self) -> None:
-        self._files.clear()
+        self._files = None
 
     def _files_of(self, run: drawbar.Run) -> EventFiles:
-        if run.save_dir not in self._files:
+        if self._files is None:
             save_dir = folder = drawbar.Location(run.save_dir, run.config.training.storage_retry_in_s)
             suffix = _suffix_of(save_dir, is_new=run.mode == "train" and not run.resumed)
             if self._log_dir:
@@ -53,8 +53,8 @@ class TensorBoard:
                 folder = drawbar.Location(self._log_dir, save_dir.retry_in_s) / f"{save_dir.name}-{digest[:6]}"
             if run.mode != "train":
                 folder /= "eval"
-            self._files[run.save_dir] = EventFiles(folder if self._log_dir else folder / "tensorboard", suffix)
-        return self._files[run.save_dir]
+            self._files = EventFiles(folder if self._log_dir else folder / "tensorboard", suffix)
+        return self._files
 
 
 def _suffix_of(save_dir: drawbar.Location, is_new: bool) -> str:

@@ -29,8 +29,6 @@ class EventFiles:
     def __init__(self, folder: drawbar.Location, suffix: str) -> None:
         self._folder, self._suffix = folder, suffix
         self._own_name = re.compile(rf"events\.out\.tfevents\.\d+\.drawbar\.\d+{re.escape(suffix)}")
-        self._timestamp = 0
-        self._writes = 0
         self._file: drawbar.Location | None = None
         self._content = bytearray()
         self._present: set[tuple[int, str]] = set()
@@ -61,12 +59,11 @@ class EventFiles:
     def _write(self, event: Any) -> None:
         writer = RecordWriter(records := io.BytesIO())
         if self._file is None or self._is_full():
-            self._file, self._content, self._writes = self._folder / self._next_name(), bytearray(), 0
+            self._file, self._content = self._folder / self._next_name(), bytearray()
             writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         writer.write(event.SerializeToString())
         appends = self._folder.is_local and bool(self._content)
         self._content += records.getvalue()
-        self._writes += 1
         if appends:
             self._file.append(records.getvalue())
         else:
@@ -75,16 +72,16 @@ class EventFiles:
     def _is_full(self) -> bool:
         if self._folder.is_local:
             return len(self._content) > _MAX_BYTES["local"]
-        return len(self._content) > _MAX_BYTES["remote"] or self._writes >= _MAX_UPLOADS
+        return len(self._content) > _MAX_BYTES["remote"] or len(list(_events(bytes(self._content)))) > _MAX_UPLOADS
 
     def _names(self) -> list[str]:
         return [name for name in self._folder.names() if self._own_name.fullmatch(name)]
 
     def _next_name(self) -> str:
         """TensorBoard reads files in the order of their names, whatever this machine's clock says."""
-        newest = self._timestamp or max((int(name.split(".")[3]) for name in self._names()), default=0)
-        self._timestamp = max(int(time.time()), newest + 1)
-        return f"events.out.tfevents.{self._timestamp}.drawbar.{os.getpid()}{self._suffix}"
+        names = [self._file.name] if self._file else self._names()
+        newest = max((int(name.split(".")[3]) for name in names), default=0)
+        return f"events.out.tfevents.{max(int(time.time()), newest + 1)}.drawbar.{os.getpid()}{self._suffix}"
 
 
 def _events(content: bytes) -> Iterator[tuple[bytes, Any]]:
