@@ -28,7 +28,7 @@ def hf() -> None:
 @click.argument("save_dir")
 @click.argument("out", metavar="FOLDER")
 @click.argument("overrides", metavar="[model.KEY=VALUE]...", nargs=-1)
-@click.option("--checkpoint", metavar="STEP|best|URL", help="By default the newest sound one.")
+@click.option("--checkpoint", metavar="STEP|best|URL", help="By default the newest valid one.")
 @click.option("--weights", metavar="NAME", help="Named weights, such as ema, in place of the live ones.")
 @click.option("--adapter", is_flag=True, help="Write the LoRA adapter alone, in place of merged weights.")
 def export(
@@ -42,7 +42,9 @@ def export(
     exporting.new_folder(out)  # before the model takes its time to load
     for override in overrides:
         if not override.startswith(("model.", "model=")):
-            raise drawbar.ConfigError(f"only the model's keys bear on an export, and {override} is none of them")
+            raise drawbar.ConfigError(
+                f"only the model's keys affect an export, and {override.partition('=')[0]} is not one"
+            )
     model = _model_of(save_dir, overrides)
     base = _frozen_checksums(model) if adapter else {}
     drawbar.load_weights(model, save_dir, checkpoint=checkpoint, weights=weights)

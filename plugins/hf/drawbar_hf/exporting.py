@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import json
 import os
 import shutil
 import tempfile
@@ -10,10 +12,15 @@ from typing import Any
 
 from safetensors import SafetensorError
 from torch import nn
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 import drawbar
 from drawbar_hf.loading import bars_on_terminal_only
-from drawbar_hf.models import base_of, end_tokens, is_sharded, tokenizer_of
+from drawbar_hf.models import base_of, end_tokens, is_sharded, tokenizer_of, without_router_logits
+
+_CREDENTIALS = ("token", "use_auth_token", "proxies")
+_MIN_TOKEN_LENGTH = 8  # anything shorter is a placeholder, and may occur by chance
 
 
 def export(model: Any, folder: str | os.PathLike[str], *, adapter: bool = False) -> None:
@@ -29,19 +36,21 @@ def export(model: Any, folder: str | os.PathLike[str], *, adapter: bool = False)
     if is_sharded(model):
         raise drawbar.ConfigError("is sharded. Export its checkpoint, with `drawbar hf export`.", "model")
     tokenizer = tokenizer_of(model)
-    if base.can_generate():
-        base.generation_config.eos_token_id = end_tokens(base, tokenizer)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with (
             tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as partial,
             bars_on_terminal_only(),
+            without_router_logits(model),
         ):
             written = Path(partial) / "folder"
-            (model if adapter or base is model else _merged(model)).save_pretrained(written)
+            if adapter:
+                model.save_pretrained(written)
+                base.config.save_pretrained(written)  # the adapter's config lacks the classes and `config`'s changes
+            else:
+                _save_model(model if base is model else _merged(model), tokenizer, written)
             tokenizer.save_pretrained(written)
-            if adapter:  # an adapter's own config has neither the classes nor what the option `config` changed
-                base.config.save_pretrained(written)
+            _remove_credentials(written)
             for weights in written.glob("*.safetensors"):  # or only their owner could read them, whatever the umask
                 shutil.copymode(written / "tokenizer_config.json", weights)
             written.replace(target)
@@ -55,12 +64,45 @@ def new_folder(folder: str | os.PathLike[str]) -> Path:
         raise drawbar.ConfigError(f"{folder} is not a local folder. Export to one, and upload that.")
     target = Path(folder).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise drawbar.ConfigError(f"{folder} is there already. Remove it, or choose another folder.")
+        raise drawbar.ConfigError(f"{folder} already exists. Remove it, or choose another folder.")
     return target
 
 
+def _save_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    if not model.can_generate():
+        model.save_pretrained(folder)
+        return
+    original, generation = model.generation_config, copy.deepcopy(model.generation_config)
+    generation.eos_token_id = end_tokens(model, tokenizer)
+    # save_pretrained refuses an edited generation config with unused values, such as a temperature without do_sample.
+    model.generation_config = GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = original
+    generation.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
+
+
+def _remove_credentials(folder: Path) -> None:
+    """transformers saves keywords that it did not use along with the settings, a Hub token among them."""
+    secrets = [os.environ.get("HF_TOKEN")]
+    for file in folder.glob("*config.json"):
+        settings = json.loads(file.read_bytes())
+        if found := [settings.pop(key) for key in _CREDENTIALS if key in settings]:
+            secrets += found
+            file.write_text(json.dumps(settings, indent=2) + "\n")
+    tokens = [each.encode() for each in secrets if isinstance(each, str) and len(each) >= _MIN_TOKEN_LENGTH]
+    for file in folder.iterdir() if tokens else ():
+        if file.is_file() and file.suffix != ".safetensors" and any(each in file.read_bytes() for each in tokens):
+            raise drawbar.ConfigError(
+                f"the export's {file.name} would contain a Hub token. Remove the token from the model's config or its "
+                "tokenizer, which takes a setting named use_auth_token for a word of its vocabulary.",
+                "model",
+            )
+
+
 def _merged(model: Any) -> Any:
-    """An adapter on one of two tied embeddings would be merged into both, so they are parted first."""
+    """An adapter on one of two tied embeddings would be merged into both, so they are untied first."""
     base = base_of(model)
     ends = [base.get_input_embeddings(), base.get_output_embeddings()]
     first, last = (getattr(layer, "base_layer", layer) for layer in ends)

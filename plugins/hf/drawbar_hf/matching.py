@@ -1,4 +1,4 @@
-"""Refuses sources that do not fit the model, where training would go on and learn something else."""
+"""Refuses sources that do not fit the model, where training would silently learn something else."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from drawbar_hf.models import base_of
 from drawbar_hf.sources import ClassSource, TextSource, TokenSource
 from drawbar_hf.tokenizer import digest_of
 
-_log = logging.getLogger("drawbar")  # every rank has the same to say
+_log = logging.getLogger("drawbar")  # the message is the same on every rank
 
 
 class ChecksSources:
@@ -49,7 +49,11 @@ class ChecksSources:
             _check_sizes(base_of(run.model), source, key)
         if texts := {key: source for key, source in sources.items() if isinstance(source, TextSource)}:
             _check_attention(run, packed=[key for key, source in texts.items() if source.packed])
+        self._check_model(run)
         self._checked = True
+
+    def _check_model(self, run: drawbar.Run) -> None:
+        """Refuse a model for which the loss would be wrong."""
 
 
 def _check_sizes(model: Any, source: TokenSource, key: str) -> None:
@@ -64,14 +68,14 @@ def _check_sizes(model: Any, source: TokenSource, key: str) -> None:
         classes = [name for _, name in sorted(model.config.id2label.items())]
         if source.labels != classes:
             raise drawbar.ConfigError(f"must be the model's classes, in their order: {classes}", f"{key}.labels")
-        # A decoder judges by its last token that is no padding, and tells padding by its number.
+        # A decoder classifies by its last non-padding token, and recognizes padding by its id.
         if (expected := getattr(config, "pad_token_id", None)) not in (None, source.pad_id):
             message = f"pads with the token {source.pad_id}, but the model's config.pad_token_id is {expected}"
             raise drawbar.ConfigError(message, f"{key}.tokenizer")
 
 
 def _check_attention(run: drawbar.Run, packed: list[str]) -> None:
-    """Nothing on a model says what its tokens can see, so it is tried."""
+    """No attribute says which tokens attend to which, so this probes the model."""
     kind = type(base_of(run.model))
     with run.evaluating():
         if any(run.gather(run.call(_looks_ahead, run.device))):

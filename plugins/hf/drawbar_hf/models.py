@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,6 +35,7 @@ def causal_lm(
     attn_implementation: str | None = None,
     gradient_checkpointing: bool = False,
     trust_remote_code: bool = False,
+    new_weights: Sequence[str] = (),
 ) -> nn.Module:
     """A pretrained causal language model of transformers. Only .safetensors weights are read.
 
@@ -46,8 +49,9 @@ def causal_lm(
         attn_implementation: As in `from_pretrained`.
         gradient_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
         trust_remote_code: Run the Python code that comes with the model.
+        new_weights: Patterns of the weights that `name` may lack, and that then start from random values.
     """
-    origin = _Origin(name, revision, trust_remote_code)
+    origin = _Origin(name, revision, trust_remote_code, new_weights)
     model = origin.model(transformers.AutoModelForCausalLM, origin.config(config), dtype, attn_implementation)
     return _prepared(model, origin.tokenizer(tokenizer), "CAUSAL_LM", lora, gradient_checkpointing)
 
@@ -64,13 +68,14 @@ def classifier(
     attn_implementation: str | None = None,
     gradient_checkpointing: bool = False,
     trust_remote_code: bool = False,
+    new_weights: Sequence[str] = (),
 ) -> nn.Module:
     """A pretrained model with a head that sorts a text into one of `labels`, by default the classes that it has.
 
-    `name`, `revision`, `tokenizer`, `config`, `dtype`, `lora`, `attn_implementation`, `gradient_checkpointing` and
-    `trust_remote_code` are as for `hf_causal_lm`. With `lora`, the head is trained whole.
+    `name`, `revision`, `tokenizer`, `config`, `dtype`, `lora`, `attn_implementation`, `gradient_checkpointing`,
+    `trust_remote_code` and `new_weights` are as for `hf_causal_lm`. With `lora`, the head is trained whole.
     """
-    origin = _Origin(name, revision, trust_remote_code)
+    origin = _Origin(name, revision, trust_remote_code, new_weights)
     settings, new_head = origin.config(config), False
     if labels is not None:
         names = class_names(labels)
@@ -81,7 +86,7 @@ def classifier(
         settings.problem_type = "single_label_classification"
     auto = transformers.AutoModelForSequenceClassification
     model, loaded = origin.model(auto, settings, dtype, attn_implementation, new_head), origin.tokenizer(tokenizer)
-    # A decoder judges by its last token that is no padding. Set any earlier, this would freeze that token's embedding.
+    # A decoder classifies by its last non-padding token. Set earlier, this would freeze that token's embedding.
     model.config.get_text_config().pad_token_id = pad_id(loaded)
     return _prepared(model, loaded, "SEQ_CLS", lora, gradient_checkpointing)
 
@@ -110,11 +115,26 @@ def end_tokens(model: Any, tokenizer: Any) -> Any:
     return own if tokenizer.eos_token_id in (None, *listed) else [*listed, tokenizer.eos_token_id]
 
 
+@contextmanager
+def without_router_logits(model: Any) -> Iterator[None]:
+    """They serve the load balancing loss, which fails on the attention mask of cached generation."""
+    config = base_of(model).config
+    configs = [each for each in (config, config.get_text_config()) if getattr(each, "output_router_logits", False)]
+    for each in configs:
+        each.output_router_logits = False
+    try:
+        yield
+    finally:
+        for each in configs:
+            each.output_router_logits = True
+
+
 @attrs.frozen
 class _Origin:
     name: str | Path
     revision: str | None
     trust_remote_code: bool
+    new_weights: Sequence[str]
 
     def config(self, changes: Mapping[str, Any] | None) -> Any:
         with loading(self.name, "name") as name:
@@ -134,14 +154,33 @@ class _Origin:
         os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
         with loading(self.name, "name") as name:
             refuse_pickles(name, self.revision, config)
-            return auto.from_pretrained(
+            model, report = auto.from_pretrained(
                 name,
                 config=config,
                 dtype=dtype,
                 attn_implementation=attention,
                 use_safetensors=True,
                 ignore_mismatched_sizes=new_head,
+                output_loading_info=True,
                 **self._where(),
+            )
+        self._refuse_random_weights(model, report, auto is transformers.AutoModelForSequenceClassification)
+        return model
+
+    def _refuse_random_weights(self, model: Any, report: Mapping[str, Any], classifies: bool) -> None:
+        """transformers initializes what it does not find at random, and only logs that."""
+        absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        if classifies:  # the head and the pooler are what fine-tuning adds
+            body = f"{model.base_model_prefix}."
+            absent = {name for name in absent if name.startswith(body) and "pooler" not in name}
+        if names := sorted(name for name in absent if not any(fnmatchcase(name, each) for each in self.new_weights)):
+            unused = (
+                f" It has unused ones, such as {min(report['unexpected_keys'])}." if report["unexpected_keys"] else ""
+            )
+            raise drawbar.ConfigError(
+                f"{self.name} lacks {len(names):,} of the weights of a {type(model).__name__}, or has them in another "
+                f"shape, such as {names[0]}.{unused} To start them from random values, list them in `new_weights`.",
+                "name",
             )
 
     def tokenizer(self, choice: TokenizerChoice | None) -> Any:

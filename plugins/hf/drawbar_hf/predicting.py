@@ -8,7 +8,7 @@ import torch
 
 import drawbar
 from drawbar_hf.forward import inputs_of
-from drawbar_hf.models import end_tokens, is_sharded, tokenizer_of
+from drawbar_hf.models import end_tokens, is_sharded, tokenizer_of, without_router_logits
 from drawbar_hf.tokenizer import pad_id
 
 
@@ -29,13 +29,15 @@ def generate(model: Any, batch: Any, *, max_new_tokens: int = 128, **options: An
         raise drawbar.ConfigError(message, "predict.max_new_tokens")
     ends = end_tokens(model, tokenizer)
     settings = {"pad_token_id": pad_id(tokenizer), "eos_token_id": ends, "tokenizer": tokenizer, **options}
-    # The ranks of a sharded model gather each layer together, so all go on until the last has finished.
-    tokens = model.generate(**inputs, max_new_tokens=max_new_tokens, synced_gpus=is_sharded(model), **settings)
+    settings |= {"num_return_sequences": 1, "return_dict_in_generate": False}  # whatever the model's defaults are
+    # The ranks of a sharded model gather each layer together, so all continue until the last has finished.
+    with without_router_logits(model):
+        tokens = model.generate(**inputs, max_new_tokens=max_new_tokens, synced_gpus=is_sharded(model), **settings)
     return {"completion": tokenizer.decode(tokens[:, width:].tolist(), skip_special_tokens=True)}
 
 
 def classify(model: Any, batch: Any) -> dict[str, Any]:
-    """The likeliest `label` of each text of `hf_classes`, and the `probabilities` of all by name."""
+    """The most likely `label` of each text of `hf_classes`, and the `probabilities` of all by name."""
     inputs, names = inputs_of(batch), model.config.id2label
     if len(names) < 2 or model.config.problem_type not in (None, "single_label_classification"):
         raise drawbar.ConfigError("does not choose one of several classes. Write a `predict` of your own.", "model")

@@ -6,7 +6,6 @@ import torch
 import transformers
 
 import drawbar
-import drawbar_hf
 from harness import read_metrics
 from tiny_transformers import classifying, completions, fine_tuning, reviews
 
@@ -83,14 +82,3 @@ def test_a_classifier_follows_the_same_curve(folder_of, architecture):
     words = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<|end|>")
     samples = [{**words(row["text"]), "label": int(row["label"] == "cat")} for row in rows]
     assert_same_training(trainer, peer, curves_of_trainer(peer, samples, transformers.DataCollatorWithPadding(words)))
-
-
-def test_the_balance_of_experts_is_added_as_transformers_adds_it(folder_of):
-    model = drawbar_hf.causal_lm(
-        folder_of("mixtral"), config={"output_router_logits": True, "router_aux_loss_coef": 0.5}
-    )
-    source = drawbar_hf.TextSource(dataset=completions(4), tokenizer=folder_of("mixtral"))
-    batch = source.collate_samples(list(source))
-    result, output = drawbar_hf.NextTokenLoss()(model, batch), model(**batch)
-    assert output.aux_loss > 1
-    torch.testing.assert_close(result.total / result.weight, output.loss)

@@ -1,3 +1,4 @@
+import json
 import shutil
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -122,7 +123,7 @@ def test_the_run_of_a_live_model_is_exported_once_a_model_is_named(gpt2):
 def test_a_failed_export_leaves_nothing_and_replaces_nothing(gpt2, monkeypatch):
     model = trained(fine_tuning(gpt2, completions(8)))
     before = sorted(Path().iterdir())
-    assert "run is there already" in export("run", "run", code=2)
+    assert "run already exists" in export("run", "run", code=2)
     assert "no adapter to export" in export("run", "out", "--adapter", code=2)
     assert "not a run directory" in export("elsewhere", "out", code=2)
     assert "only the model's keys" in export("run", "out", "training.seed=1", code=2)
@@ -171,3 +172,44 @@ def test_an_export_does_not_need_the_runs_attention_kernel(gpt2):
     config.write_text(config.read_text().replace(": eager", ": flash_attention_2"))
     assert "flash_attention_2" in config.read_text()
     export("run", "out")
+
+
+def test_unused_sampling_values_are_exported_beside_the_end_token():
+    Path(save_model("base"), "generation_config.json").write_text('{"eos_token_id": 1, "temperature": 0.6}')
+    drawbar_hf.export(drawbar_hf.causal_lm("base"), "out")
+    saved = CAUSAL.from_pretrained("out").generation_config
+    assert (saved.eos_token_id, saved.temperature, bool(saved.do_sample)) == ([1, 0], 0.6, False)
+
+
+def test_a_model_that_trains_with_router_logits_generates_and_so_does_its_export(folder_of, words):
+    model = drawbar_hf.causal_lm(folder_of("mixtral"), config={"output_router_logits": True})
+    prompts = torch.tensor([[0, 20, 21], [22, 23, 24]])
+    batch = {"input_ids": prompts, "attention_mask": prompts.sign()}
+    generated = drawbar_hf.generate(model, batch, max_new_tokens=4)["completion"]
+    drawbar_hf.export(model, "out")
+    tokens = CAUSAL.from_pretrained("out").generate(**batch, max_new_tokens=4)
+    assert words.decode(tokens[:, 3:].tolist(), skip_special_tokens=True) == generated
+    assert model.config.output_router_logits
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_no_hub_token_is_exported(adapter):
+    for file in Path(save_model("base")).glob("*config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"token": "hf_secret"}))
+    drawbar_hf.export(drawbar_hf.causal_lm("base", **LORA), "out", adapter=adapter)
+    assert not [file.name for file in Path("out").iterdir() if b"hf_secret" in file.read_bytes()]
+    assert transformers.AutoTokenizer.from_pretrained("out").eos_token == "<|end|>"
+
+
+@pytest.mark.parametrize("place", ["vocabulary", "config"])
+def test_a_hub_token_that_cannot_be_removed_stops_the_export(monkeypatch, place):
+    folder = save_model("base")
+    if place == "vocabulary":
+        options = {"tokenizer": transformers.AutoTokenizer.from_pretrained(folder, use_auth_token="hf_secret")}
+    else:
+        monkeypatch.setenv("HF_TOKEN", "hf_secret")
+        options = {"config": {"summary_type": "hf_secret"}}
+    with pytest.raises(drawbar.ConfigError, match="would contain a Hub token") as refusal:
+        drawbar_hf.export(drawbar_hf.causal_lm(folder, **options), "exports/out")
+    assert "hf_secret" not in str(refusal.value)
+    assert not list(Path("exports").iterdir())

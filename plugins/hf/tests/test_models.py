@@ -166,7 +166,7 @@ def test_a_classifier_learns_from_a_dataset_and_predicts_as_a_pipeline_does():
     assert scores == pytest.approx([best["score"] for best in expected], abs=1e-5)
 
 
-def test_a_classifier_that_would_judge_by_the_padding_is_refused(gpt2):
+def test_a_classifier_that_would_classify_by_the_padding_is_refused(gpt2):
     own = transformers.AutoModelForSequenceClassification.from_pretrained(
         gpt2, id2label={0: "other", 1: "cat"}, pad_token_id=1
     )
@@ -196,3 +196,36 @@ def test_predictions_refuse_padding_on_the_wrong_side(gpt2):
         drawbar_hf.generate(drawbar_hf.causal_lm(gpt2), right.collate_samples(list(right)), max_new_tokens=1)
     with pytest.raises(drawbar.DataError, match="padded on the right"):
         drawbar_hf.classify(drawbar_hf.classifier(gpt2), left.collate_samples(list(left)))
+
+
+@pytest.mark.parametrize("build", [drawbar_hf.causal_lm, drawbar_hf.classifier])
+def test_a_base_whose_names_match_nothing_is_refused(gpt2, build):
+    file = Path(shutil.copytree(gpt2, "wrapped"), "model.safetensors")
+    weights = {f"module.{name}": value for name, value in safetensors.torch.load(file.read_bytes()).items()}
+    safetensors.torch.save_file(weights, file, {"format": "pt"})
+    with pytest.raises(drawbar.ConfigError, match=r"wrapped lacks \d+ of the weights .* such as module\.transformer"):
+        build("wrapped")
+
+
+def test_weights_start_from_random_values_only_if_they_are_listed(gpt2):
+    with pytest.raises(drawbar.ConfigError, match=r"lacks 12 of the weights .* transformer\.h\.2\."):
+        drawbar_hf.causal_lm(gpt2, config={"n_layer": 3})
+    assert len(drawbar_hf.causal_lm(gpt2, config={"n_layer": 3}, new_weights=["*.h.2.*"]).transformer.h) == 3
+
+
+def test_a_new_head_does_not_excuse_a_body_of_another_shape(gpt2):
+    with pytest.raises(drawbar.ConfigError, match=r"another shape, such as transformer\.wpe\.weight"):
+        drawbar_hf.classifier(gpt2, labels=["a", "b", "c"], config={"n_positions": 128})
+
+
+def test_a_multi_label_head_is_not_trained_as_if_it_chose_one_class():
+    head = {"id2label": {0: "other", 1: "cat"}, "problem_type": "multi_label_classification"}
+    folder = save_model("head", auto=transformers.AutoModelForSequenceClassification, **head)
+    with pytest.raises(drawbar.ConfigError, match="is made for multi_label_classification"):
+        drawbar.Trainer(**classifying(folder, reviews(4), model={"labels": None})).fit()
+
+
+def test_each_prompt_gets_one_completion_whatever_the_models_defaults(gpt2):
+    model = drawbar_hf.causal_lm(gpt2)
+    model.generation_config.update(num_beams=2, num_return_sequences=2, return_dict_in_generate=True)
+    assert len(drawbar_hf.generate(model, {"input_ids": torch.tensor([[20, 21]])}, max_new_tokens=2)["completion"]) == 1
