@@ -1,4 +1,4 @@
-"""The callbacks on real ranks, against a plain torch loop and each rank's own diary."""
+"""The callbacks on real ranks, against a plain torch loop and each rank's own step_log."""
 
 import json
 from collections import defaultdict
@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import rank_recipe as recipe
-from callback_recipe import diary
+from callback_recipe import step_log
 from drawbar_callbacks.ema import exponent_of
 from harness import ROOT, read_metrics
 from ranks import Ranks, exported, on_ranks
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 FSDP = {"use": "fsdp", "units": "Block"}
 ENV = {"PYTHONPATH": ROOT / "tests/support"}
-DIARY = {"diary": {"use": "callback_recipe:Diary"}}
+STEP_LOG = {"step_log": {"use": "callback_recipe:StepLog"}}
 
 
 def run(count, *arguments):
@@ -27,11 +27,11 @@ def run(count, *arguments):
 
 
 def plain_path(loss=recipe.masked, skipped=(), model=None, factors=None):
-    """The weights before and after each step of the diary, and each step's gradient norms by module."""
+    """The weights before and after each step of the step_log, and each step's gradient norms by module."""
     model, data = model or recipe.built(), recipe.table()
     optimizer = torch.optim.AdamW(model.parameters(), recipe.RATE, weight_decay=0.1)
     path, norms = [{name: value.clone() for name, value in model.state_dict().items()}], {}
-    for step, entries in diary().items():
+    for step, entries in step_log().items():
         optimizer.zero_grad()
         rows = [key for entry in entries for key in entry["keys"]]
         mean = recipe.mean_of(loss)(model, {name: column[rows] for name, column in data.items()})
@@ -77,12 +77,12 @@ def test_figures_and_reports_are_those_of_a_direct_computation(backend, stretche
         train_data={name: {"use": "rank_recipe:rows"} for name in "ab"},
         mixer="round_robin",
         callbacks={"grad_stats": {}, "speed": speed, "data_wait": {}, "spike_report": {"window": 4, "threshold": 50}}
-        | DIARY,
+        | STEP_LOG,
         training={"num_train_steps": 12, "train_log_every_n": 6, "gradient_accumulation": 2},
     )
     for count, last_step in stretches:
         run(count, "--stop-after", last_step)
-    steps, mask = diary(), recipe.table()["mask"]
+    steps, mask = step_log(), recipe.table()["mask"]
     _, norms = plain_path(recipe.rarely, skipped=[3], model=recipe.built(spare=True), factors={11: 1000})
     for row, window in zip(read_metrics("run", timings=True), (range(1, 7), range(7, 13)), strict=True):
         expected = summary([norms[step] for step in window if step in norms])
@@ -116,14 +116,14 @@ def test_the_slow_rank_is_found_and_each_has_figures_of_its_own():
     recipe.write_config(
         include=["preset:cluster_speed"],
         train_data={"use": "rank_recipe:rows", "map": "callback_recipe:slow_on_rank_1"},
-        callbacks={"profiler": {"start_step": 2, "ranks": [1]}} | DIARY,
+        callbacks={"profiler": {"start_step": 2, "ranks": [1]}} | STEP_LOG,
         training={"num_train_steps": 3, "train_log_every_n": 3},
     )
     run(2)
     (row,) = read_metrics("run")
     assert row["data_wait/slowest_rank"] == 1
     for rank in range(2):
-        waits = [entries[rank]["timings"]["data_wait"] for entries in diary().values()]
+        waits = [entries[rank]["timings"]["data_wait"] for entries in step_log().values()]
         assert under(f"data_wait/rank/{rank}/", row) == pytest.approx({"mean": fmean(waits), "worst": max(waits)})
     memory = [row[f"device/rank/{rank}/memory_gib"] for rank in range(2)]
     assert min(memory) > 0.01
@@ -138,7 +138,7 @@ def test_the_slow_rank_is_found_and_each_has_figures_of_its_own():
 def test_the_average_reaches_validation_sampling_and_export_on_any_ranks(stretches):
     recipe.write_config(
         validation_data={"smooth": {"use": "rank_recipe:rows", "size": 7, "weights": "ema"}},
-        callbacks={"ema": {"relative_width": 0.2}, "sampling": {"use": "callback_recipe:Sampling"}} | DIARY,
+        callbacks={"ema": {"relative_width": 0.2}, "sampling": {"use": "callback_recipe:Sampling"}} | STEP_LOG,
         training={"train_log_every_n": 1, "eval_every_n": 1},
     )
     for count, backend, last_step in stretches:
@@ -171,7 +171,7 @@ def test_training_and_the_average_start_from_the_base(backend, file):
     base = recipe.Net()
     (torch.save if file.endswith(".pt") else safetensors.torch.save_file)(base.state_dict(), file)
     options = {"path": file, "strict": True, "freeze": "stem"}
-    recipe.write_config(backend=backend, callbacks={"ema": {"decay": 0.5}, "load_base_model": options} | DIARY)
+    recipe.write_config(backend=backend, callbacks={"ema": {"decay": 0.5}, "load_base_model": options} | STEP_LOG)
     assert run(2, "--stop-after", 3).out.count("9 tensors loaded") == 1
     Path(file).unlink()
     run(2)
@@ -190,7 +190,8 @@ def test_a_model_built_on_meta_never_lacks_the_base_or_loses_a_warm_start_in_sil
         validation_data={"dev": {"use": "rank_recipe:rows"}},
         callbacks={"load_base_model": {"path": "b.safetensors"}},
     )
-    assert "The model runs without b.safetensors" in run(1, "--mode=evaluate", "--checkpoint=none").err
+    refused = on_ranks(1, "run", "run.json", "--mode=evaluate", "--checkpoint=none", code=2)
+    assert "would run the model without its base weights" in refused.err
     refused = on_ranks(1, "run", "run.json", "training.initial_checkpoint_dir=b.safetensors", code=2)
     assert "would overwrite training.initial_checkpoint_dir" in refused.err
 
@@ -222,10 +223,10 @@ def test_a_rank_without_samples_hangs_no_observer(backend):
 
 def test_stopping_rules_end_all_ranks_at_one_step():
     stop = {"metric": "train/samples", "patience": 1}
-    recipe.write_config(callbacks={"early_stop": stop, "time_limit": {"limit_in_s": 1e-6}} | DIARY)
+    recipe.write_config(callbacks={"early_stop": stop, "time_limit": {"limit_in_s": 1e-6}} | STEP_LOG)
     assert "Stopped at step 1" in run(2).out
     assert "Finished at step 4" in run(2, "callbacks.time_limit=null").out
-    assert [len(entries) for entries in diary().values()] == [2] * 4
+    assert [len(entries) for entries in step_log().values()] == [2] * 4
 
 
 def test_the_watchdog_shows_the_rank_that_stalls_and_the_one_that_waits_for_it():
@@ -236,3 +237,22 @@ def test_the_watchdog_shows_the_rank_that_stalls_and_the_one_that_waits_for_it()
     waiting, stalled = (Path(f"run/stalls/step-000000003-rank-{rank}.txt").read_text() for rank in range(2))
     assert "time.sleep(600)" in stalled
     assert "in agree" in waiting
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp"])
+def test_all_ranks_have_the_same_averaged_batch_norm_statistics(backend):
+    config = {
+        "model": "callback_recipe:normed",
+        "loss": "tiny:masked_loss",
+        "train_data": "callback_recipe:rows",
+        "backend": backend,
+        "callbacks": {"ema": {"decay": 0.95}, "means": "callback_recipe:AveragedMean"},
+        "training": {"save_dir": "run", "num_train_steps": 4, "global_batch_size": 12},
+    }
+    Path("run.json").write_text(json.dumps(config))
+    on_ranks(2, "run", "run.json")
+    assert Path("means.0").read_text() == Path("means.1").read_text()
+    rows = torch.tensor([json.loads(line) for line in Path("means.0").read_text().splitlines()], dtype=torch.float64)
+    live, averaged = rows.unbind(1)
+    batches = (live - 0.9 * torch.cat([torch.zeros_like(live[:1]), live[:-1]])) / 0.1
+    torch.testing.assert_close(averaged, 0.95 * torch.cat([batches[:1], averaged[:-1]]) + 0.05 * batches)

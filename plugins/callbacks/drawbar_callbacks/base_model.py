@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 import drawbar
 from drawbar_callbacks import torch_file
 from drawbar_callbacks.common import as_list, log
+from drawbar_callbacks.running_stats import statistics_of
 
 _NEED_PATH = ("checkpoint", "weights", "into", "rename", "skip", "strict")
 
@@ -45,6 +47,7 @@ class LoadBaseModel:
                 raise drawbar.ConfigError("has no effect without path", option)
         self._report: drawbar.LoadReport | None = None
         self._waiting: list[RemovableHandle] = []
+        self._frozen_norms: list[nn.Module] = []
 
     @drawbar.hookimpl
     def on_model_built(self, model: nn.Module, restoring: bool) -> None:
@@ -53,15 +56,17 @@ class LoadBaseModel:
             raise drawbar.ConfigError(f"the model has no submodule '{self.into}'. {advice}", "into")
         unbuilt = [m for m in model.modules() if any(p.is_meta for p in m.parameters(recurse=False))]
         if self.path is None:
-            self._ask_the_model(model)  # also when restoring: it may freeze or add modules
+            self._call_own_method(model, restoring)  # also when restoring: it may freeze or add modules
         elif unbuilt and not restoring:  # they get their memory when they are sharded
-            self._waiting = [module.register_forward_pre_hook(self._warn_of_use) for module in unbuilt]
+            self._waiting = [module.register_forward_pre_hook(self._refuse_use) for module in unbuilt]
         elif not restoring:
             self._load(model)
         self._freeze(model)
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
+        for module in self._frozen_norms:
+            module.eval()
         if self._stop_waiting() and not run.resumed:
             if run.config.training.initial_checkpoint_dir:
                 raise drawbar.ConfigError(
@@ -76,20 +81,26 @@ class LoadBaseModel:
         if report.mismatched:
             log.warning("Not loaded from the base model, as their shapes differ: %s", ", ".join(report.mismatched))
 
-    def _ask_the_model(self, model: nn.Module) -> None:
+    def _call_own_method(self, model: nn.Module, restoring: bool) -> None:
         if not callable(method := getattr(model, "load_base_model", None)):
             raise drawbar.ConfigError(f"is required, since {type(model).__name__} has no load_base_model()", "path")
-        before = _versions(model)
-        answer = method()
-        if hasattr(answer, "missing_keys"):  # what load_state_dict returns
-            missing = list(answer.missing_keys)
-            written = {name for name, _ in _versions(model).items() - before.items()}  # it may be a submodule's answer
-            loaded = sorted(written.difference(missing))
-            answer = drawbar.LoadReport(loaded=loaded, missing=missing, unexpected=list(answer.unexpected_keys))
-        self._report = answer if isinstance(answer, drawbar.LoadReport) else None
-        log.info("Base model from %s.load_base_model()%s", type(model).__name__, f": {answer}" * bool(self._report))
+        with _recording_loads(model) as written:
+            result = method()
+        origin = f"{type(model).__name__}.load_base_model()"
+        if hasattr(result, "missing_keys"):  # what load_state_dict returns, perhaps that of a submodule
+            missing = list(result.missing_keys)
+            loaded = sorted(written.keys() - missing)
+            result = drawbar.LoadReport(loaded=loaded, missing=missing, unexpected=list(result.unexpected_keys))
+        self._report = result if isinstance(result, drawbar.LoadReport) else None
+        if not restoring and self._report and not self._report.loaded:
+            raise drawbar.ConfigError(f"{origin} loaded no weights: {result}")
+        if not restoring and (lost := [name for name, value in written.items() if value.is_meta]):
+            advice = "Set `path`, or turn off backend.build_on_meta."
+            raise drawbar.ConfigError(f"{origin} cannot load {lost[0]}, as the model is built on meta. {advice}")
+        log.info("Base model from %s%s", origin, f": {result}" if self._report else "")
 
     def _load(self, model: nn.Module, **sharding: Any) -> None:
+        origin = drawbar.Location(str(self.path))
         inside = f"{self.into}." if self.into else ""
         rename = {"": inside} if inside else {}
         rename |= {old: inside + new for old, new in (self.rename or {}).items()}
@@ -100,28 +111,36 @@ class LoadBaseModel:
             raise drawbar.ConfigError(str(error), "path") from None
         self._report = report = attrs.evolve(report, missing=[n for n in report.missing if n.startswith(inside)])
         if not report.loaded:
-            raise drawbar.ConfigError(f"nothing in {self.path} fits: {report}. Set `into` or `rename`.", "path")
+            raise drawbar.ConfigError(f"nothing in {origin} fits: {report}. Set `into` or `rename`.", "path")
         if self.strict and not report.fits:
-            raise drawbar.ConfigError(f"{self.path} does not fit: {report}. Skip these, or turn this off.", "strict")
-        log.info("Base model from %s%s: %s", self.path, f", weights '{self.weights}'" * bool(self.weights), report)
+            raise drawbar.ConfigError(f"{origin} does not fit: {report}. Skip these, or turn this off.", "strict")
+        log.info("Base model from %s%s: %s", origin, f", weights '{self.weights}'" if self.weights else "", report)
 
     def _source(self) -> dict[str, Any]:
         location = drawbar.Location(str(self.path))
         if not location.name.endswith(torch_file.SUFFIXES):
             return {"path": self.path, "checkpoint": self.checkpoint, "weights": self.weights}
         if self.checkpoint is not None:
-            raise drawbar.ConfigError(f"chooses among a run's checkpoints, but {self.path} is one file", "checkpoint")
+            raise drawbar.ConfigError(f"chooses among a run's checkpoints, but {location} is one file", "checkpoint")
         return {"path": torch_file.read_torch_file(location, self.weights)}
 
     def _freeze(self, model: nn.Module) -> None:
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        for pattern in as_list(self.freeze):
-            matches = [name for name in parameters if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")]
+        frozen, patterns = set(), as_list(self.freeze)
+        for pattern in patterns:
+            matches = [name for name in parameters if _matches(name, pattern)]
             if not matches:
                 advice = drawbar.suggest(pattern, parameters)
                 raise drawbar.ConfigError(f"'{pattern}' matches no parameter. {advice}", "freeze")
             for name in matches:
-                parameters[name].requires_grad_(False)
+                frozen.add(parameters[name].requires_grad_(False))
+        # In train mode a frozen batch norm layer would still move its running statistics.
+        self._frozen_norms = []
+        for prefix, module in model.named_modules() if patterns else ():
+            own, statistics = set(module.parameters()), statistics_of(module)
+            named = any(_matches(f"{prefix}.{name}", pattern) for name in statistics for pattern in patterns)
+            if statistics and not list(module.children()) and (own <= frozen if own else named):
+                self._frozen_norms.append(module)
 
     def _stop_waiting(self) -> bool:
         waiting, self._waiting = self._waiting, []
@@ -129,16 +148,32 @@ class LoadBaseModel:
             handle.remove()
         return bool(waiting)
 
-    def _warn_of_use(self, *_: object) -> None:
-        if self._stop_waiting():
-            log.warning("The model runs without %s: built on meta, it gets that only when training starts.", self.path)
+    def _refuse_use(self, *_: object) -> None:
+        raise drawbar.ConfigError(
+            "this job would run the model without its base weights, which a model built on meta gets only when "
+            "training starts. Turn off backend.build_on_meta, or train first.",
+            "callbacks.load_base_model.path",
+        )
 
 
-def _versions(model: nn.Module) -> dict[str, tuple[int, int]]:
-    """A name's pair changes when its tensor is written to or replaced."""
-    state = model.state_dict(keep_vars=True)
-    return {
-        name: (id(value), 0 if value.is_inference() else value._version)
-        for name, value in state.items()
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-    }
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
+
+
+@contextmanager
+def _recording_loads(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Afterwards holds the model's tensors that are new, or that `load_state_dict` had a value for."""
+    untouched = {id(value): value for value in model.state_dict(keep_vars=True).values()}
+
+    def record(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+        for name, value in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if prefix + name in state:
+                untouched.pop(id(value), None)
+
+    written: dict[str, Tensor] = {}
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_load_state_dict_pre_hook(record))  # type: ignore[no-untyped-call]
+        yield written
+    state = model.state_dict(keep_vars=True).items()
+    written.update((name, value) for name, value in state if isinstance(value, Tensor) and id(value) not in untouched)

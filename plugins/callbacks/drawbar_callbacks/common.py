@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ import drawbar
 
 log = logging.getLogger("drawbar.callbacks")
 
-MOST_RANK_FIGURES = 16
+MAX_RANK_CURVES = 16
 
 
 def require_positive(callback: object, *options: str) -> None:
@@ -31,6 +32,11 @@ def as_list(value: str | Sequence[str]) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
+def has_named_losses(run: drawbar.Run) -> bool:
+    """A step may then pass over its batch several times, and update only some of the parameters."""
+    return bool(getattr(run.config, "losses", None))
+
+
 def fetch(values: Sequence[Tensor | float]) -> list[float]:
     """Those on a device come over in one transfer."""
     tensors = [value.reshape(()) for value in values if isinstance(value, Tensor)]
@@ -38,13 +44,22 @@ def fetch(values: Sequence[Tensor | float]) -> list[float]:
     return [float(next(fetched) if isinstance(value, Tensor) else value) for value in values]
 
 
-def report_ranks(run: drawbar.Run, prefix: str, figures: Sequence[Mapping[str, float]]) -> None:
-    """Each rank's figures: as curves while there are few ranks, and then as one table."""
-    if len(figures) > MOST_RANK_FIGURES:
-        names = sorted({name for own in figures for name in own})
-        rows = [[rank, *map(own.get, names)] for rank, own in enumerate(figures)]
+def write_new(folder: drawbar.Location, stem: str, suffix: str, content: bytes) -> drawbar.Location:
+    """Write `stem + suffix`, or add a number to the stem if that file exists."""
+    stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    files = (folder / f"{each}{suffix}" for each in stems)
+    file = next(each for each in files if not each.exists())
+    file.write(content)
+    return file
+
+
+def report_ranks(run: drawbar.Run, prefix: str, metrics: Sequence[Mapping[str, float]]) -> None:
+    """Each rank's metrics: as curves while there are few ranks, and then as one table."""
+    if len(metrics) > MAX_RANK_CURVES:
+        names = sorted({name for own in metrics for name in own})
+        rows = [[rank, *map(own.get, names)] for rank, own in enumerate(metrics)]
         run.publish(drawbar.Table(f"{prefix}/ranks", ["rank", *names], rows))
-    elif len(figures) > 1:
-        for rank, own in enumerate(figures):
+    elif len(metrics) > 1:
+        for rank, own in enumerate(metrics):
             for name, value in own.items():
                 run.record(f"{prefix}/rank/{rank}/{name}", value)

@@ -14,21 +14,21 @@ class DataWait:
     """Logs the mean and the worst wait for data in seconds, for each rank and over all, and the slowest rank."""
 
     def __init__(self) -> None:
-        self._tally = _joined([])
+        self._totals = _merged([])
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
         waited = run.timings.data_wait
         step = {"steps": 1, "waited": waited, "step_time": run.timings.step, "worst": waited}
-        self._tally = _joined([self._tally, step])
+        self._totals = _merged([self._totals, step])
 
     @drawbar.hookimpl
     def on_before_metrics(self, run: drawbar.Run) -> None:
-        tallies, self._tally = run.gather(self._tally), _joined([])
-        whole = _joined(tallies)
+        totals, self._totals = run.gather(self._totals), _merged([])
+        whole = _merged(totals)
         if run.rank != 0 or not whole["steps"]:
             return
-        ranks = [{"mean": t["waited"] / t["steps"], "worst": t["worst"]} if t["steps"] else {} for t in tallies]
+        ranks = [{"mean": t["waited"] / t["steps"], "worst": t["worst"]} if t["steps"] else {} for t in totals]
         run.record("data_wait/mean", whole["waited"], whole["steps"])
         run.record("data_wait/worst", whole["worst"])
         run.record("data_wait/share", whole["waited"], whole["step_time"])
@@ -37,15 +37,15 @@ class DataWait:
 
     @drawbar.hookimpl
     def on_train_end(self) -> None:
-        self._tally = _joined([])
+        self._totals = _merged([])
 
     def rank_state_dict(self) -> dict[str, float]:
-        return self._tally
+        return self._totals
 
     def load_rank_state_dicts(self, states: Iterable[Mapping[str, float]]) -> None:
-        self._tally = _joined(list(states))
+        self._totals = _merged(list(states))
 
 
-def _joined(tallies: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    worst = max((tally["worst"] for tally in tallies), default=0.0)
-    return {name: sum(tally[name] for tally in tallies) for name in _SUMS} | {"worst": worst}
+def _merged(totals: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    worst = max((each["worst"] for each in totals), default=0.0)
+    return {name: sum(each[name] for each in totals) for name in _SUMS} | {"worst": worst}

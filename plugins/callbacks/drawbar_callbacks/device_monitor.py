@@ -34,7 +34,7 @@ class DeviceMonitor:
         report_ranks(run, "device", ranks)
 
     def read(self, device: torch.device) -> dict[str, float]:
-        """This rank's figures. One that cannot be read is left out, with one warning."""
+        """This rank's readings. One that cannot be read is left out, with one warning."""
         readings = {}
         for what, reader in (_HOST | _ACCELERATORS.get(device.type, {})).items():
             try:

@@ -10,14 +10,19 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 import drawbar
-from drawbar_callbacks.common import fetch, require_positive
+from drawbar_callbacks.common import fetch, has_named_losses, require_positive
 
 
 class _Measured(NamedTuple):
+    """The gradient before one optimizer step. An update rule may take several in a training step."""
+
     step: int
+    update: int
     source: str | None
+    modules: list[str]
     squares: Tensor
     skipped: Tensor | bool
 
@@ -34,37 +39,40 @@ class GradStats:
 
     def __attrs_post_init__(self) -> None:
         require_positive(self, "depth", "every_n")
-        self._squares: Tensor | None = None
+        self._updates: list[tuple[list[str], Tensor]] = []
+        """Of the current step: the modules of each update, and their squared norms."""
         self._on_device: list[_Measured] = []
         self._shares: list[dict[str, Any]] = []
-        """This rank's share of each step's squared norms. The ranks add theirs up only at a logging step."""
+        """This rank's share of each update's squared norms. The ranks add theirs up only at a logging step."""
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
-        named = {name: parameter for name, parameter in run.parameters().items() if parameter.requires_grad}
-        owners = [".".join((name.rpartition(".")[0] or name).split(".")[: self.depth]) for name in named]
-        places = {module: place for place, module in enumerate(dict.fromkeys(owners))}
-        self._parameters, self._modules = list(named.values()), list(places)
-        self._places = torch.tensor([places[owner] for owner in owners], dtype=torch.int64, device=run.device)
-        wide = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in self._parameters)
+        self._parameters: dict[str, list[Tensor]] = defaultdict(list)
+        for name, parameter in run.parameters().items():
+            self._parameters[".".join((name.rpartition(".")[0] or name).split(".")[: self.depth])].append(parameter)
+        wide = any(each.dtype in (torch.float64, torch.complex128) for each in run.parameters().values())
         self._zero = torch.zeros((), dtype=torch.float64 if wide else torch.float32, device=run.device)
 
     @drawbar.hookimpl
     def on_before_optimizer_step(self, run: drawbar.Run) -> None:
         if (run.step + 1) % self.every_n:
             return
-        parts = [_own_part(run, parameter.grad) for parameter in self._parameters]
-        if present := [part for part in parts if part is not None]:
-            norms = iter(torch._foreach_norm(present, 2, dtype=self._zero.dtype))
-            squares = torch.stack([self._zero if part is None else next(norms) for part in parts]).square()
-            self._squares = squares.new_zeros(len(self._modules)).index_add_(0, self._places, squares)
+        norms = {}
+        for module, parameters in self._parameters.items():
+            if gradients := [each.grad for each in parameters if each.grad is not None]:
+                norms[module] = self._norm([part for each in gradients if (part := _own_part(run, each)) is not None])
+            elif not has_named_losses(run) and any(each.requires_grad for each in parameters):
+                norms[module] = self._zero  # the loss did not use it. With named losses, it belongs to another update.
+        if norms:
+            self._updates.append((list(norms), torch.stack(list(norms.values())).square()))
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
-        squares, self._squares = self._squares, None
-        if squares is not None and run.outcome:
+        updates, self._updates = self._updates, []
+        if run.outcome:
             source = run.source if run.config.mixer is not None else None
-            self._on_device.append(_Measured(run.step, source, squares, run.outcome.skipped))
+            for number, (modules, squares) in enumerate(updates):
+                self._on_device.append(_Measured(run.step, number, source, modules, squares, run.outcome.skipped))
 
     @drawbar.hookimpl
     def on_before_metrics(self, run: drawbar.Run) -> None:
@@ -75,26 +83,31 @@ class GradStats:
 
     @drawbar.hookimpl
     def on_train_end(self) -> None:
-        self._squares, self._on_device, self._shares = None, [], []
+        self._updates, self._on_device, self._shares = [], [], []
 
     def rank_state_dict(self) -> dict[str, Any]:
         measured, self._on_device = self._on_device, []
-        rows = torch.stack([each.squares for each in measured]).tolist() if measured else []
-        self._shares += [
-            {"step": each.step, "source": each.source, "squares": dict(zip(self._modules, row, strict=True))}
-            for each, row, skipped in zip(measured, rows, fetch([each.skipped for each in measured]), strict=True)
-            if not skipped
-        ]
+        values = iter(torch.cat([each.squares for each in measured]).tolist() if measured else ())
+        for each, skipped in zip(measured, fetch([each.skipped for each in measured]), strict=True):
+            squares = {module: next(values) for module in each.modules}
+            if not skipped:
+                self._shares.append(
+                    {"step": each.step, "update": each.update, "source": each.source, "squares": squares}
+                )
         return {"shares": self._shares}
 
     def load_rank_state_dicts(self, states: Iterable[Mapping[str, Any]]) -> None:
-        self._shares = [share for state in states for share in state["shares"]]
+        self._shares = [{"update": 0, **share} for state in states for share in state["shares"]]
+
+    def _norm(self, parts: list[Tensor]) -> Tensor:
+        """A norm that is taken in half precision would round or overflow."""
+        dtype = self._zero.dtype
+        wide = [each if each.dtype == dtype else torch.linalg.vector_norm(each, dtype=dtype) for each in parts]
+        return get_total_norm(wide) if wide else self._zero
 
 
-def _own_part(run: drawbar.Run, gradient: Tensor | None) -> Tensor | None:
-    """What several ranks hold counts on one of them."""
-    if gradient is None:
-        return None
+def _own_part(run: drawbar.Run, gradient: Tensor) -> Tensor | None:
+    """A replicated gradient counts on one rank only."""
     part, _, counts = run.shard_of(gradient) or (gradient, (), run.rank == 0)
     if not counts:
         return None
@@ -103,12 +116,12 @@ def _own_part(run: drawbar.Run, gradient: Tensor | None) -> Tensor | None:
 
 
 def _record(run: drawbar.Run, shares: Iterable[Mapping[str, Any]]) -> None:
-    steps: dict[tuple[int, str | None], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    updates: dict[tuple[int, int, str | None], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for share in shares:
         for module, square in share["squares"].items():
-            steps[share["step"], share["source"]][module] += square
+            updates[share["step"], share["update"], share["source"]][module] += square
     limit, greatest = run.config.training.max_grad_norm, dict[str, float]()
-    for (_, source), squares in sorted(steps.items(), key=lambda entry: entry[0][0]):
+    for (*_, source), squares in sorted(updates.items(), key=lambda entry: entry[0][:2]):
         norm = math.sqrt(sum(squares.values()))
         for prefix in ["grad"] if source is None else ["grad", f"grad/source/{source}"]:
             greatest[prefix] = max(greatest.get(prefix, 0.0), norm)

@@ -16,6 +16,7 @@ from drawbar_callbacks.common import log, require_positive
 FORMAT_VERSION = 1
 
 _LAST_WRITE_IN_S = 10.0
+_MAX_BYTES = 4096
 
 
 @attrs.define(kw_only=True, eq=False, slots=False)
@@ -35,7 +36,7 @@ class Heartbeat:
             raise drawbar.ConfigError("is empty", "path")
         self._file: drawbar.Location | None = None
         self._writer: threading.Thread | None = None
-        self._due, self._failing = 0.0, False
+        self._next_at, self._failing, self._checked = 0.0, False, False
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
@@ -43,16 +44,18 @@ class Heartbeat:
             file = drawbar.Location(self.path or f"{run.save_dir}/heartbeat.json", retry_in_s=0)
         except drawbar.ConfigError as error:
             raise error.under("path") from None
-        self._file, self._due = file if run.rank == 0 else None, 0.0
-        self._beat_if_due(run)
+        if any(run.gather(run.rank == 0 and _is_known_foreign(file))):
+            raise drawbar.ConfigError(f"{file} exists and is not a heartbeat. Move it, or choose another path.", "path")
+        self._file, self._next_at, self._checked = file if run.rank == 0 else None, 0.0, False
+        self._maybe_beat(run)
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
-        self._beat_if_due(run)
+        self._maybe_beat(run)
 
     @drawbar.hookimpl
     def on_eval_batch(self, run: drawbar.Run) -> None:
-        self._beat_if_due(run)
+        self._maybe_beat(run)
 
     @drawbar.hookimpl
     def on_train_end(self, run: drawbar.Run, error: BaseException | None) -> None:
@@ -61,10 +64,10 @@ class Heartbeat:
             self._is_idle(_LAST_WRITE_IN_S)
         self._file = None
 
-    def _beat_if_due(self, run: drawbar.Run) -> None:
-        # The loop starts each write. A timer would go on beating for a run that hangs.
-        if self._file is not None and time.monotonic() >= self._due and self._is_idle(0):
-            self._due = time.monotonic() + self.every_in_s
+    def _maybe_beat(self, run: drawbar.Run) -> None:
+        # The loop starts each write. A timer would keep beating for a run that hangs.
+        if self._file is not None and time.monotonic() >= self._next_at and self._is_idle(0):
+            self._next_at = time.monotonic() + self.every_in_s
             self._beat(run, "running")
 
     def _is_idle(self, within_s: float) -> bool:
@@ -81,6 +84,9 @@ class Heartbeat:
 
     def _write(self, file: drawbar.Location, content: bytes) -> None:
         try:
+            if not self._checked and _is_foreign(file):  # the store may have been unreachable at the start
+                raise drawbar.StorageError(f"{file} exists and is not a heartbeat")
+            self._checked = True
             file.write(content)
         except Exception as error:
             if not self._failing:
@@ -88,3 +94,21 @@ class Heartbeat:
             self._failing = True
         else:
             self._failing = False
+
+
+def _is_foreign(file: drawbar.Location) -> bool:
+    """Whether it has content that this callback did not write."""
+    if not file.exists() or not (size := file.size()):
+        return False
+    try:
+        beat = json.loads(file.read(0, min(size, _MAX_BYTES)))
+    except ValueError:
+        return True
+    return not (isinstance(beat, dict) and beat.keys() >= {"format", "state", "step", "host", "pid"})
+
+
+def _is_known_foreign(file: drawbar.Location) -> bool:
+    try:
+        return _is_foreign(file)
+    except OSError:
+        return False

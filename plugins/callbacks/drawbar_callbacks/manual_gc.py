@@ -10,7 +10,7 @@ import drawbar
 from drawbar_callbacks.common import require_positive
 
 _FULL_EVERY = 10
-_FROZEN_BY_PYTHON = 1000  # 3.12 starts with a few hundred; more than this are the program's own doing
+_FROZEN_BY_PYTHON = 1000  # 3.12 starts with a few hundred; more than this were frozen by the program
 
 
 @attrs.define(kw_only=True, eq=False, slots=False)
@@ -39,13 +39,13 @@ class ManualGC:
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
-        self._collect_if_due(run.step)
+        self._maybe_collect(run.step)
 
     @drawbar.hookimpl
     def on_eval_batch(self) -> None:
         if self._was_enabled is not None:  # a long evaluation makes garbage too
             self._eval_batches += 1
-            self._collect_if_due(self._eval_batches)
+            self._maybe_collect(self._eval_batches)
 
     @drawbar.hookimpl
     def on_train_end(self) -> None:
@@ -55,6 +55,6 @@ class ManualGC:
             gc.unfreeze()
         self._was_enabled, self._froze = None, False
 
-    def _collect_if_due(self, count: int) -> None:
+    def _maybe_collect(self, count: int) -> None:
         if count % self.every_n == 0:
             gc.collect(1 if count % (self.every_n * _FULL_EVERY) else 2)

@@ -12,9 +12,9 @@ import attrs
 import torch.profiler
 
 import drawbar
-from drawbar_callbacks.common import log, require_positive
+from drawbar_callbacks.common import log, require_positive, write_new
 
-_MOST_OPERATORS = 40
+_MAX_OPERATORS = 40
 
 
 @attrs.define(kw_only=True, eq=False, slots=False)
@@ -69,7 +69,7 @@ class Profiler:
         self._finish(run)
 
     def _place_of(self, step: int) -> int:
-        """Counted from the first step of the latest stretch to trace."""
+        """Counted from the first step of the latest range to trace."""
         place = step - self.start_step
         return place % self.every_n if self.every_n and place > 0 else place
 
@@ -78,16 +78,16 @@ class Profiler:
         if profile is None:
             return
         profile.stop()
-        url = f"{run.save_dir}/profiles/step-{self._first_step:09d}-rank-{run.rank}.json.gz"
         with tempfile.TemporaryDirectory() as folder:
             profile.export_chrome_trace(str(trace := Path(folder) / "trace.json"))
             content = gzip.compress(trace.read_bytes(), compresslevel=3)
-        drawbar.Location(url, run.config.training.storage_retry_in_s).write(content)
+        profiles = drawbar.Location(run.save_dir, run.config.training.storage_retry_in_s) / "profiles"
+        file = write_new(profiles, f"step-{self._first_step:09d}-rank-{run.rank}", ".json.gz", content)
         rows = [
             [event.key, event.count, event.self_cpu_time_total / 1000, event.self_device_time_total / 1000]
             for event in profile.key_averages()
         ]
         rows.sort(key=lambda row: (-row[3], -row[2]))
         columns = ["operator", "calls", "cpu_ms", "device_ms"]
-        run.publish(drawbar.Table(f"profiler/rank-{run.rank}", columns, rows[:_MOST_OPERATORS]))
-        log.info("Wrote the trace %s", url)
+        run.publish(drawbar.Table(f"profiler/rank-{run.rank}", columns, rows[:_MAX_OPERATORS]))
+        log.info("Wrote the trace %s", file)

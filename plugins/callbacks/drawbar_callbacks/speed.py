@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import drawbar
-from drawbar_callbacks.common import refuse_both, require_positive
+from drawbar_callbacks.common import has_named_losses, refuse_both, require_positive
 
 
 @attrs.define(kw_only=True, eq=False, slots=False)
@@ -40,23 +40,28 @@ class Speed:
         if self.peak_flops and not (self.flops_per_sample or self.flops_per_token):
             raise drawbar.ConfigError("needs flops_per_sample or flops_per_token", "peak_flops")
         self._tokens: Tensor | float = 0
+        self._counted: list[Tensor] = []
 
     @drawbar.hookimpl
     def on_step_start(self) -> None:
-        self._tokens = 0
+        self._tokens, self._counted = 0, []
 
     @drawbar.hookimpl
-    def on_batch_end(self, batch: Any) -> None:
+    def on_batch_end(self, run: drawbar.Run, batch: Any) -> None:
         if self.token_field is None:
             return
         tokens = drawbar.get_field(batch, self.token_field, "token_field")
         if not isinstance(tokens, Tensor):
             raise drawbar.ConfigError(f"must name a tensor, not a {type(tokens).__name__}", "token_field")
+        if has_named_losses(run):  # each of them passes over the same micro-batches
+            if any(tokens is each for each in self._counted):
+                return
+            self._counted.append(tokens)
         self._tokens += tokens.numel() if self.padding is None else (tokens != self.padding).sum()
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
-        seconds, samples = run.timings.step + _catch_up(run), run.sample_count
+        seconds, samples = run.timings.step + _wait_for_device(run), run.sample_count
         share = seconds / run.world_size  # amounts add up over the ranks, and times do not
         run.record("speed/step_time", share, 1 / run.world_size)
         run.record("speed/samples_per_second", samples, share)
@@ -70,7 +75,7 @@ class Speed:
                 run.record("speed/utilization", amount, seconds * self.peak_flops / flops_each)
 
 
-def _catch_up(run: drawbar.Run) -> float:
+def _wait_for_device(run: drawbar.Run) -> float:
     """The host runs ahead of an accelerator. At a logging step, the work that is still queued counts too."""
     if run.device.type == "cpu" or (run.step % run.config.training.train_log_every_n and run.step != run.total_steps):
         return 0.0

@@ -14,10 +14,10 @@ import drawbar
 from drawbar_callbacks.common import fetch, log, require_positive
 
 _COLUMNS = ["step", "reason", "loss", "usual_loss", "grad_norm", "source", "rank", "key"]
-_LEAST_HISTORY = 20
-_MOST_STEPS_A_REPORT = 20
+_MIN_HISTORY = 20
+_MAX_STEPS_PER_REPORT = 20
 _DEVIATIONS_PER_MAD = 1.4826  # of a normal distribution
-_LEAST_SPREAD = 0.01  # of the median, so that a nearly constant loss does not make every ripple a spike
+_MIN_SPREAD = 0.01  # of the median, so that a nearly constant loss does not make every small rise a spike
 
 
 class _Step(NamedTuple):
@@ -32,7 +32,7 @@ class _Step(NamedTuple):
 class SpikeReport:
     """Publishes the sample keys of each skipped step and each loss spike, as a table at the next logging step.
 
-    A spike lies more than `threshold` robust standard deviations above the median of the last `window` losses of the
+    A spike is more than `threshold` robust standard deviations above the median of the last `window` losses of the
     same source.
     """
 
@@ -43,7 +43,7 @@ class SpikeReport:
         require_positive(self, "threshold")
         if self.window < 3:
             raise drawbar.ConfigError(f"must be 3 or more, got {self.window}", "window")
-        self._unjudged: list[_Step] = []
+        self._pending: list[_Step] = []
         self._losses: dict[str | None, deque[float]] = {}
         self._found: list[dict[str, Any]] = []
         self._rank = self._spikes = 0
@@ -58,12 +58,12 @@ class SpikeReport:
         self._open_step = None
         if (outcome := run.outcome) is None:
             return
-        figures = outcome.loss, outcome.weight, outcome.grad_norm, outcome.skipped
-        if any(isinstance(figure, Tensor) for figure in figures):  # reading them now would wait for the device
-            self._unjudged.append(_Step(run.step, run.source, run.sample_keys.copy, figures))
+        values = outcome.loss, outcome.weight, outcome.grad_norm, outcome.skipped
+        if any(isinstance(value, Tensor) for value in values):  # reading them now would wait for the device
+            self._pending.append(_Step(run.step, run.source, run.sample_keys.copy, values))
         else:
-            self._unjudged.append(_Step(run.step, run.source, lambda: run.sample_keys, figures))
-            self._judge()
+            self._pending.append(_Step(run.step, run.source, lambda: run.sample_keys, values))
+            self._check_pending()
 
     @drawbar.hookimpl
     def on_before_metrics(self, run: drawbar.Run) -> None:
@@ -76,15 +76,15 @@ class SpikeReport:
     @drawbar.hookimpl
     def on_train_end(self, run: drawbar.Run, error: BaseException | None) -> None:
         if isinstance(error, Exception) and run.rank == 0:  # the others may be gone, and their keys with them
-            self._judge()
+            self._check_pending()
             if self._open_step:
                 step = _Step(self._open_step, run.source, run.sample_keys.copy, ())
-                self._found.append(self._finding(step, "failed"))
+                self._found.append(self._entry(step, "failed"))
             _publish(run, self._found)
-        self._unjudged, self._losses, self._found, self._spikes, self._open_step = [], {}, [], 0, None
+        self._pending, self._losses, self._found, self._spikes, self._open_step = [], {}, [], 0, None
 
     def state_dict(self) -> dict[str, Any]:
-        self._judge()
+        self._check_pending()
         return {"spikes": self._spikes, "losses": [[source, list(losses)] for source, losses in self._losses.items()]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -92,34 +92,34 @@ class SpikeReport:
         self._losses = {source: deque(losses, self.window) for source, losses in state["losses"]}
 
     def rank_state_dict(self) -> dict[str, Any]:
-        self._judge()
+        self._check_pending()
         return {"found": self._found}
 
     def load_rank_state_dicts(self, states: Iterable[Mapping[str, Any]]) -> None:
         self._found = [each for state in states for each in state["found"]]
 
-    def _judge(self) -> None:
-        steps, self._unjudged = self._unjudged, []
-        figures = iter(fetch([figure for step in steps for figure in step.outcome]))
+    def _check_pending(self) -> None:
+        steps, self._pending = self._pending, []
+        values = iter(fetch([value for step in steps for value in step.outcome]))
         for step in steps:
-            loss, weight, norm, skipped = (next(figures) for _ in step.outcome)
+            loss, weight, norm, skipped = (next(values) for _ in step.outcome)
             losses = self._losses.setdefault(step.source, deque(maxlen=self.window))
             usual = median(losses) if losses else None
-            spikes = not skipped and weight != 0 and usual is not None and self._stands_out(loss, usual, losses)
+            spikes = not skipped and weight != 0 and usual is not None and self._is_outlier(loss, usual, losses)
             self._spikes += spikes
-            if (skipped or spikes) and len(self._found) < _MOST_STEPS_A_REPORT:
+            if (skipped or spikes) and len(self._found) < _MAX_STEPS_PER_REPORT:
                 facts = {"loss": loss, "usual_loss": usual, "grad_norm": norm}
-                self._found.append(self._finding(step, "skipped" if skipped else "spike") | facts)
+                self._found.append(self._entry(step, "skipped" if skipped else "spike") | facts)
             if weight and not skipped:
                 losses.append(loss)  # spikes too: a loss that stays high becomes the usual one
 
-    def _stands_out(self, loss: float, usual: float, losses: Sequence[float]) -> bool:
-        least_spread = _LEAST_SPREAD * abs(usual)
-        if len(losses) < min(_LEAST_HISTORY, self.window) or loss - usual <= self.threshold * least_spread:
+    def _is_outlier(self, loss: float, usual: float, losses: Sequence[float]) -> bool:
+        least_spread = _MIN_SPREAD * abs(usual)
+        if len(losses) < min(_MIN_HISTORY, self.window) or loss - usual <= self.threshold * least_spread:
             return False
         return loss - usual > self.threshold * _DEVIATIONS_PER_MAD * median(abs(each - usual) for each in losses)
 
-    def _finding(self, step: _Step, reason: str) -> dict[str, Any]:
+    def _entry(self, step: _Step, reason: str) -> dict[str, Any]:
         return {"step": step.step, "reason": reason, "source": step.source, "rank": self._rank, "keys": step.keys()}
 
 

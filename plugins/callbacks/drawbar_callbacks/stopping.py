@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, Literal
 
 import attrs
@@ -32,18 +32,25 @@ class EarlyStop:
             raise drawbar.ConfigError(f"must be 0 or more, got {self.min_delta}", "min_delta")
         if self.mode not in ("min", "max"):
             raise drawbar.ConfigError(f"must be 'min' or 'max', got {self.mode!r}", "mode")
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._best: float | None = None
         self._best_step = self._waited = 0
+        self._data: list[Any] | None = None
+        """What identifies the validation set that `_best` was measured on."""
         self._logged: set[str] = set()
         self._evaluated = self._checked = False
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
         if self.metric.startswith("eval/") and not run.config.validation_data:
-            raise drawbar.ConfigError("is a figure of a validation set, but there is no validation_data", "metric")
+            raise drawbar.ConfigError("is a metric of a validation set, but there is no validation_data", "metric")
+        before, self._data = self._data, _validation_set_of(self.metric, run)
+        if before not in (None, self._data):
+            self._best, self._waited = None, 0
+            if run.rank == 0:
+                log.warning("The validation set of %s has changed, so early_stop starts over.", self.metric)
 
     @drawbar.hookimpl
     def on_step_start(self, run: drawbar.Run) -> None:
@@ -57,7 +64,7 @@ class EarlyStop:
             if of_validation:
                 raise drawbar.ConfigError(f"'{self.metric}' is not logged. {advice}", "metric")
             if run.rank == 0:  # it may yet come from a callback with a longer interval
-                log.warning("early_stop goes by '%s', which was not logged so far. %s", self.metric, advice)
+                log.warning("early_stop monitors '%s', which was not logged so far. %s", self.metric, advice)
 
     @drawbar.hookimpl
     def on_metrics(self, run: drawbar.Run, step: int, metrics: Mapping[str, float]) -> None:
@@ -66,7 +73,10 @@ class EarlyStop:
         self._logged.update(metrics)
         self._evaluated |= any(name.startswith("eval/") for name in metrics)
         timed_out = any(name.startswith("eval/") and name.endswith("/incomplete") for name in metrics)
-        if self.metric not in metrics or timed_out:
+        # A last row that is off the schedule must not count: with a raised budget, an unbroken run would not have it.
+        training = run.config.training
+        interval = training.eval_every_n if self.metric.startswith("eval/") else training.train_log_every_n
+        if self.metric not in metrics or timed_out or (step == run.total_steps and step % interval):
             return
         if self._improves(value := metrics[self.metric]):
             self._best, self._best_step, self._waited = value, step, 0
@@ -80,14 +90,16 @@ class EarlyStop:
 
     @drawbar.hookimpl
     def on_train_end(self) -> None:
-        self._forget()
+        self._reset()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"of": [self.metric, self.mode], "best": self._best, "step": self._best_step, "waited": self._waited}
+        progress = {"best": self._best, "step": self._best_step, "waited": self._waited}
+        return {"of": [self.metric, self.mode], "data": self._data, **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["of"] == [self.metric, self.mode]:
             self._best, self._best_step, self._waited = state["best"], state["step"], state["waited"]
+            self._data = state.get("data")
 
     def _improves(self, value: float) -> bool:
         if self._best is None or not math.isfinite(value):
@@ -95,9 +107,21 @@ class EarlyStop:
         return (self._best - value if self.mode == "min" else value - self._best) > self.min_delta
 
 
+def _validation_set_of(metric: str, run: drawbar.Run) -> list[Any]:
+    """Its length and its fingerprint, as far as it has them, and how much of it is read."""
+    for key, source in run.sources.items():
+        section, _, name = key.partition(".")
+        if section == "validation_data" and metric.startswith(f"eval/{name or 'main'}/"):
+            fingerprint = getattr(source, "fingerprint", None)
+            fingerprint = fingerprint() if callable(fingerprint) else fingerprint
+            length = len(source) if isinstance(source, Sized) else None
+            return [length, str(fingerprint), run.config.training.num_eval_steps]
+    return []
+
+
 @attrs.define(kw_only=True, eq=False, slots=False)
 class TimeLimit:
-    """Saves and leaves after `limit_in_s` seconds of this job. The same command then goes on from there.
+    """Saves and exits after `limit_in_s` seconds of this job. The same command then resumes from there.
 
     With `over_restarts`, the limit is on the training time of all of the run's jobs, and reaching it finishes the run.
     """

@@ -28,7 +28,7 @@ def read_torch_file(path: drawbar.Location, weights: str | None) -> dict[str, Te
     if weights is not None and weights not in entries:
         raise drawbar.CheckpointError(f"{path} has no weights named '{weights}'. {drawbar.suggest(weights, entries)}")
     if weights is None and not regular:
-        advice = f" Choose one of its entries with `weights`: {', '.join(map(str, entries))}." * bool(entries)
+        advice = f" Choose one of its entries with `weights`: {', '.join(map(str, entries))}." if entries else ""
         raise drawbar.CheckpointError(f"{path} is not a state dict.{advice}")
     chosen = entries.get(weights, regular)
     # If its names are of another kind, such as `module.x`, the regular weights must not pass for it.

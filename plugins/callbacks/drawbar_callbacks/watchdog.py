@@ -13,7 +13,7 @@ from contextlib import suppress
 import attrs
 
 import drawbar
-from drawbar_callbacks.common import log, require_positive
+from drawbar_callbacks.common import log, require_positive, write_new
 
 _STDERR = 2
 _GRACE_IN_S = 2.0
@@ -39,31 +39,31 @@ class Watchdog:
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
-        self._note("the start")
+        self._mark_progress("the start")
         self._ending = threading.Event()
         self._thread = threading.Thread(target=self._watch, args=(run,), name="drawbar-watchdog", daemon=True)
         self._thread.start()
 
     @drawbar.hookimpl
     def on_step_start(self) -> None:
-        self._note("the step's data arrived")
+        self._mark_progress("the step's data arrived")
 
     @drawbar.hookimpl
     def on_batch_end(self) -> None:
-        self._note("a backward pass")
+        self._mark_progress("a backward pass")
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
-        self._note("the end of a step")
+        self._mark_progress("the end of a step")
         self._publish(run)
 
     @drawbar.hookimpl
     def on_eval_batch(self) -> None:
-        self._note("a validation batch")
+        self._mark_progress("a validation batch")
 
     @drawbar.hookimpl
     def on_eval(self) -> None:
-        self._note("the end of an evaluation")
+        self._mark_progress("the end of an evaluation")
 
     @drawbar.hookimpl
     def on_train_end(self, run: drawbar.Run) -> None:
@@ -74,11 +74,11 @@ class Watchdog:
             faulthandler.cancel_dump_traceback_later()
             self._publish(run)
 
-    def _note(self, event: str) -> None:
+    def _mark_progress(self, event: str) -> None:
         self._progress = time.monotonic(), event
 
     def _publish(self, run: drawbar.Run) -> None:
-        """The run has come back to life, so the loggers can have the stacks too."""
+        """The run has recovered, so the loggers can have the stacks too."""
         if self._dumps:
             dumps = [self._dumps.pop(0) for _ in range(len(self._dumps))]
             run.publish(drawbar.Text(f"watchdog/rank-{run.rank}", "\n".join(dumps)))
@@ -95,14 +95,15 @@ class Watchdog:
                 reported = progress
                 self._dump(run, f"no progress for {waited:.1f} s since {event}")
 
-    def _dump(self, run: drawbar.Run, fault: str) -> None:
-        text = f"watchdog: rank {run.rank}, with {run.step} steps done: {fault}.\n{_stacks()}"
+    def _dump(self, run: drawbar.Run, problem: str) -> None:
+        text = f"watchdog: rank {run.rank}, with {run.step} steps done: {problem}.\n{_stacks()}"
         content = text.encode(errors="backslashreplace")
         self._dumps.append(text)
         with suppress(OSError):  # past the buffers, whose locks the stalled code may hold
             os.write(_STDERR, content)
         try:
-            drawbar.Location(f"{run.save_dir}/stalls/step-{run.step:09d}-rank-{run.rank}.txt", 0).write(content)
+            stalls = drawbar.Location(run.save_dir, 0) / "stalls"
+            write_new(stalls, f"step-{run.step:09d}-rank-{run.rank}", ".txt", content)
         except Exception as error:
             log.warning("The stacks could not be saved: %s", error)
         if self.abort:

@@ -170,3 +170,24 @@ def test_mistakes_are_named(base, options, message):
     with pytest.raises(drawbar.ConfigError, match=f"^callbacks.load_base_model.{message}"):
         start_of(options, extended())
     assert not Path("run").exists()
+
+
+def test_a_method_that_loads_nothing_is_refused():
+    model = extended()
+    model.load_base_model = lambda: model.load_state_dict(BASE, strict=False)
+    with pytest.raises(drawbar.ConfigError, match=r"load_base_model\(\) loaded no weights"):
+        start_of({}, model)
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_frozen_batch_norm_keeps_its_statistics(affine):
+    base = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2, affine=affine))
+    model = nn.Sequential(OrderedDict(base=base, head=nn.BatchNorm1d(2))).double()
+    model.load_base_model = lambda: None
+    keys = {
+        "callbacks": {"load_base_model": {"freeze": "base"}},
+        "validation_data": drawbar.TensorSource(tiny.tensors()),
+    }
+    tiny.trainer(4, {"eval_every_n": 2}, model=model, **keys).fit()
+    assert (base[1].running_mean.tolist(), base[1].running_var.tolist()) == ([0, 0], [1, 1])
+    assert model.head.num_batches_tracked == 4

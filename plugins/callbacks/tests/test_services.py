@@ -42,7 +42,7 @@ def test_the_heartbeat_follows_the_steps_but_no_faster_than_asked(every_in_s, st
     assert last == {"format": 1, "state": "ended", "step": 3, "total_steps": 3, "pid": os.getpid()}
 
 
-def test_the_heartbeat_goes_on_in_validation_tells_of_failure_and_is_left_alone_by_an_evaluation():
+def test_the_heartbeat_continues_in_validation_reports_failure_and_is_left_alone_by_an_evaluation():
     times = []
     look = tiny.on("on_eval_batch", lambda: (wait_until(writer_is_done), times.append(beat()["time"])))
     keys = {"validation_data": drawbar.TensorSource(tiny.tensors())}
@@ -141,7 +141,7 @@ class Clock:
         wait_until(lambda: self.looks >= enough)
 
 
-def test_a_stall_is_dumped_once_and_published_when_the_run_goes_on(capfd, monkeypatch):
+def test_a_stall_is_dumped_once_and_published_when_the_run_recovers(capfd, monkeypatch):
     clock = Clock(monkeypatch)
     dump = Path("run/stalls/step-000000002-rank-0.txt")
 
@@ -217,7 +217,7 @@ def test_the_profiler_traces_the_steps_that_were_asked_for():
     assert [row[1] for row in table["rows"] if row[0].startswith("Optimizer.step")] == [2]
 
 
-def test_a_trace_that_is_interrupted_is_kept_and_goes_on_after_the_resume(caplog):
+def test_a_trace_that_is_interrupted_is_kept_and_continues_after_the_resume(caplog):
     fit({"profiler": {"start_step": 2, "steps": 3, "shapes": True, "memory": True}}, stop_after=2)
     fit({"profiler": {"start_step": 2, "steps": 3}})
     assert traced() == {2: 1, 3: 2}
@@ -226,3 +226,21 @@ def test_a_trace_that_is_interrupted_is_kept_and_goes_on_after_the_resume(caplog
     fit({"profiler": {"ranks": [3], "start_step": 8}}, 8)
     assert caplog.text.count("The profiler will not run") == 2
     assert traced() == {2: 1, 3: 2}
+
+
+@pytest.mark.parametrize("content", ["my notes", '{"step": 3}'])
+def test_the_heartbeat_replaces_no_other_file(content):
+    Path("notes.json").write_text(content)
+    with pytest.raises(drawbar.ConfigError, match=r"notes\.json exists and is not a heartbeat"):
+        fit({"heartbeat": {"path": "notes.json"}})
+    assert Path("notes.json").read_text() == content
+
+
+def test_a_trace_replaces_no_other_file():
+    def put():
+        Path("run/profiles").mkdir()
+        Path("run/profiles/step-000000001-rank-0.json.gz").write_text("mine")
+
+    fit({"put": tiny.on("on_train_start", put), "profiler": {"start_step": 1, "steps": 1}}, 1)
+    assert Path("run/profiles/step-000000001-rank-0.json.gz").read_text() == "mine"
+    assert Path("run/profiles/step-000000001-rank-0-2.json.gz").exists()

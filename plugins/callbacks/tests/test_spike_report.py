@@ -15,7 +15,7 @@ RIPPLE = [1 + 0.1 * math.sin(step) for step in range(1, 41)]
 
 
 @pytest.fixture(params=["host", "device"])
-def _verdicts(request):
+def _on_host_and_device(request):
     with as_on_an_accelerator() if request.param == "device" else nullcontext():
         yield
 
@@ -46,7 +46,7 @@ def reported():
     return steps
 
 
-@pytest.mark.usefixtures("_verdicts")
+@pytest.mark.usefixtures("_on_host_and_device")
 @pytest.mark.parametrize("stops", [(), (15, 26)])
 def test_spikes_and_skipped_steps_are_named_with_their_samples(stops, caplog):
     losses = changed(RIPPLE, {3: 50, 7: math.nan, 25: 9, 33: -9})
@@ -69,7 +69,7 @@ def test_the_threshold_counts_robust_deviations_in_the_window(deviations, expect
     assert list(reported()) == expected
 
 
-def test_a_constant_loss_may_ripple():
+def test_a_constant_loss_may_fluctuate():
     train([2.0] * 25 + [2.01, 3.0])
     assert list(reported()) == [27]
 
@@ -88,7 +88,7 @@ def test_each_source_has_a_usual_loss_of_its_own():
     assert {step: each["source"] for step, each in reported().items()} == {37: "images", 40: "clips"}
 
 
-@pytest.mark.usefixtures("_verdicts")
+@pytest.mark.usefixtures("_on_host_and_device")
 def test_the_step_that_ends_a_run_is_reported_with_what_came_before_it():
     with pytest.raises(drawbar.DrawbarError, match="step 24 has a loss"):
         train(changed(RIPPLE, {22: 9, 24: math.inf}), training={"on_nonfinite": "stop"})

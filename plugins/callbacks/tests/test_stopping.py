@@ -47,7 +47,7 @@ def test_patience_lasts_over_a_resume_and_is_renewed_by_a_new_budget():
     assert fit(scores, steps=8) == (6, True)
 
 
-def test_the_best_of_another_metric_or_mode_is_forgotten():
+def test_the_best_of_another_metric_or_mode_is_discarded():
     fit([9, 8, 9], stop_after=2, steps=9)
     assert fit([9, 8, 1, 2, 3, 3, 3, 3, 3], {"mode": "max"}) == (7, True)
 
@@ -95,3 +95,22 @@ def test_a_limit_over_restarts_finishes_the_run():
     assert result.finished
     assert elapsed[-2] < limit <= elapsed[-1]
     assert fit(limit).step == result.step == len(elapsed)
+
+
+@pytest.mark.parametrize(("seed", "last_step"), [(1, 4), (2, 6)])
+def test_a_changed_validation_set_does_not_inherit_the_best_score(seed, last_step):
+    def fit_on(seed, stop_after=None):
+        keys = {"validation_data": drawbar.TensorSource(tiny.tensors(seed=seed)), "optimizer": {"use": "sgd", "lr": 0}}
+        callbacks = {"early_stop": {"metric": "eval/main/loss", "min_delta": 100}}
+        trainer = tiny.trainer(9, {"save_dir": "run", "eval_every_n": 1}, callbacks=callbacks, **keys)
+        return trainer.fit(stop_after=stop_after).step
+
+    fit_on(1, stop_after=2)
+    assert fit_on(seed) == last_step
+
+
+def test_the_last_evaluation_of_a_smaller_budget_uses_no_patience():
+    keys = {"validation_data": {"dev": {"evaluate": lambda model: {"score": 1}}}}
+    keys["callbacks"] = {"early_stop": {"metric": "eval/dev/score", "patience": 2}}
+    steps = [tiny.trainer(budget, {"save_dir": "run", "eval_every_n": 2}, **keys).fit().step for budget in (3, 9)]
+    assert steps == [3, 6]

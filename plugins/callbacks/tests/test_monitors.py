@@ -14,18 +14,18 @@ from torch import nn
 
 import drawbar
 import tiny
-from drawbar_callbacks import DeviceMonitor
+from drawbar_callbacks import DeviceMonitor, GradStats
 from drawbar_callbacks.common import report_ranks
 from harness import read_metrics
 
 
-def figures(prefix, save_dir="run"):
+def logged(prefix, save_dir="run"):
     rows = read_metrics(save_dir, timings=True)
     return [{k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix)} for row in rows]
 
 
 def train(callbacks, steps=8, stops=(), **keys):
-    """New callbacks for each stretch, as a new process would have."""
+    """New callbacks for each job, as a new process would have."""
     training = {"save_dir": "run", "train_log_every_n": 4, "gradient_accumulation": 2} | keys.pop("training", {})
     for stop_after in (*stops, None):
         tiny.trainer(steps, training, callbacks=callbacks, **keys).fit(stop_after=stop_after)
@@ -80,7 +80,7 @@ def test_gradient_norms_by_source_and_module_before_clipping(stops):
     train({"grad_stats": {}, "seen": (seen := tiny.Seen())}, stops=stops, **keys)
     norms = plain_norms(seen.batches, 1.5)
     assert 0 < summary(norms, max_norm=1.5)["clipped"] < 1
-    for row, window in zip(figures("grad/"), (norms[:4], norms[4:]), strict=True):
+    for row, window in zip(logged("grad/"), (norms[:4], norms[4:]), strict=True):
         by_source = summary(window[1::2], "source/a/", 1.5) | summary(window[::2], "source/b/", 1.5)
         assert row == pytest.approx(summary(window, "", 1.5) | by_source, rel=1e-12)
 
@@ -93,7 +93,7 @@ def test_gradient_norms_leave_out_skipped_steps_and_reach_the_last_row_of_a_run_
     finish = tiny.on("on_step_end", lambda run: run.step == 7 and run.request_stop(finish=True))
     train({"grad_stats": {"every_n": 2}, "seen": (seen := tiny.Seen()), "finish": finish}, loss=loss, optimizer=SGD)
     norms = {each["step"]: each for each in plain_norms(seen.batches, skipped=[4])}
-    assert figures("grad/") == [pytest.approx(summary([norms[step]])) for step in (2, 6)]
+    assert logged("grad/") == [pytest.approx(summary([norms[step]])) for step in (2, 6)]
 
 
 def test_gradient_norms_of_sparse_narrow_unused_frozen_and_nested_parameters():
@@ -109,7 +109,7 @@ def test_gradient_norms_of_sparse_narrow_unused_frozen_and_nested_parameters():
 
     train({"grad_stats": {"depth": 2}}, 1, model=Odd(), loss=loss, optimizer=SGD)
     modules = {"module/gain/norm": 3, "module/inner.table/norm": 8**0.5, "module/inner.unused/norm": 0}
-    assert figures("grad/") == [pytest.approx(modules | {"norm": 17**0.5, "max_norm": 17**0.5})]
+    assert logged("grad/") == [pytest.approx(modules | {"norm": 17**0.5, "max_norm": 17**0.5})]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_gradient_norms_of_sparse_narrow_unused_frozen_and_nested_parameters():
 )
 def test_speed_over_a_resume(options, tokens_of):
     train({"speed": options | {"peak_flops": 1e9}, "steps": (steps := Steps())}, stops=[6])
-    for row, window in zip(figures("speed/"), (steps[:4], steps[4:]), strict=True):
+    for row, window in zip(logged("speed/"), (steps[:4], steps[4:]), strict=True):
         seconds, tokens = sum(each.step for each in window), sum(int(tokens_of(each.keys)) for each in window)
         rates = {"samples_per_second": 48, "tokens_per_second": tokens, "flops_per_second": 6e3 * tokens}
         rates["utilization"] = 6e3 * tokens / 1e9
@@ -144,7 +144,7 @@ def test_data_wait_over_a_resume():
             return {name: column[index] for name, column in self.data.items()}
 
     train({"data_wait": {}, "steps": (steps := Steps())}, stops=[3, 6], train_data=Slow())
-    for row, window in zip(figures("data_wait/"), (steps[:4], steps[4:]), strict=True):
+    for row, window in zip(logged("data_wait/"), (steps[:4], steps[4:]), strict=True):
         waits = [each.data_wait for each in window]
         share = sum(waits) / sum(each.step for each in window)
         assert row == pytest.approx({"mean": fmean(waits), "worst": max(waits), "share": share, "slowest_rank": 0})
@@ -156,7 +156,7 @@ def test_many_ranks_get_a_table_in_place_of_curves():
     train([tiny.on("on_before_metrics", lambda run: report_ranks(run, "waits", ranks))], 1)
     table = json.loads(Path("run/artifacts/waits/ranks/step-000000001.json").read_text())
     assert table == {"columns": ["rank", "mean"], "rows": [[rank, own.get("mean")] for rank, own in enumerate(ranks)]}
-    assert figures("waits/") == [{}]
+    assert logged("waits/") == [{}]
 
 
 @pytest.mark.slow
@@ -178,7 +178,7 @@ def test_memory_counts_the_workers_and_their_shared_pages_once():
     data = drawbar.Data(drawbar.TensorSource(tiny.tensors()), map=hoard)
     callbacks = {"device_monitor": {}, "look": tiny.on("on_before_metrics", look)}
     train(callbacks, 4, train_data=data, training={"num_workers": 1})
-    (row,) = figures("device/")
+    (row,) = logged("device/")
     assert row.keys() == {"memory_gib", "worker_memory_gib", "host_memory_percent"}
     assert row["worker_memory_gib"] > 2**27 / 2**30
     assert row["worker_memory_gib"] == pytest.approx(direct["workers"], rel=0.1)
@@ -206,7 +206,38 @@ def test_gpu_readings_are_converted_and_one_that_fails_warns_once(monkeypatch, c
 @pytest.mark.gpu
 def test_a_real_gpu_is_read():
     train({"device_monitor": {}}, 4, training={"device": "cuda"})
-    (row,) = figures("device/gpu_")
+    (row,) = logged("device/gpu_")
     assert 0 < row["memory_gib"] <= row["peak_memory_gib"] <= row["reserved_memory_gib"]
     assert 5 < row["power_w"] < 3000
     assert 5 < row["temperature_c"] < 120
+
+
+def test_each_update_of_a_step_is_measured_on_the_modules_that_it_changes():
+    model, rows = tiny.network(), {}
+    run = SimpleNamespace(
+        step=0,
+        rank=0,
+        device=torch.device("cpu"),
+        config=SimpleNamespace(losses={"critic": 1}, mixer=None, training=SimpleNamespace(max_grad_norm=3.5)),
+        outcome=SimpleNamespace(skipped=False),
+        parameters=lambda: dict(model.named_parameters()),
+        shard_of=lambda tensor: None,
+        gather=lambda value: [value],
+        record=lambda name, value: rows.setdefault(name, []).append(value),
+    )
+    (stats := GradStats()).on_train_start(run)
+    for updates in ([(0, 3.0), (2, 4.0)], [], [(0, 1.0)]):
+        for layer, norm in updates:
+            model.zero_grad()
+            model[layer].bias.grad = norm * torch.eye(len(model[layer].bias), dtype=torch.float64)[0]
+            stats.on_before_optimizer_step(run)
+        run.step += 1
+        stats.on_step_end(run)
+    stats.on_before_metrics(run)
+    assert rows == {
+        "grad/norm": [3, 4, 1],
+        "grad/clipped": [False, True, False],
+        "grad/module/0/norm": [3, 1],
+        "grad/module/2/norm": [4],
+        "grad/max_norm": [4],
+    }
