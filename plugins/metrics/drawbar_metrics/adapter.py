@@ -43,12 +43,15 @@ class TorchMetric(Grouped):
         self._template.check_inputs(self.inputs)
         for option in _NEED_LABELS if self.inputs is not None else ():
             if getattr(self, option) is not None:
-                raise drawbar.ConfigError("cannot stand beside `inputs`, whose fields are passed as they are", option)
+                raise drawbar.ConfigError(
+                    "cannot be combined with `inputs`, whose fields are passed as they are", option
+                )
 
     def update(self, batch: Any, result: drawbar.LossResult) -> None:
         if self.inputs is not None:
             outputs = self.outputs_of(result)
             inputs = {name: find(outputs, batch, field, f"inputs.{name}") for name, field in self.inputs.items()}
+            inputs = {name: _full_precision(value) for name, value in inputs.items()}
             scores = inputs.get("preds") if self._template.classifies else None
             if isinstance(scores, Tensor) and scores.is_floating_point() and ((scores < 0) | (scores > 1)).any():
                 raise drawbar.ConfigError("must be probabilities, since it is passed as it is", "inputs.preds")
@@ -67,8 +70,8 @@ class TorchMetric(Grouped):
     def shared(self, state: Running) -> Any:
         return state.shared()
 
-    def figures(self, states: Sequence[Any]) -> dict[str, float]:
-        return self._template.figures(states) if states else {"": math.nan}
+    def results(self, states: Sequence[Any]) -> dict[str, float]:
+        return self._template.results(states) if states else {"": math.nan}
 
     def _running(self, task: str, stratum: str, device: torch.device) -> Running:
         by_stratum: dict[str, Running] = self._states.setdefault(task, {})
@@ -83,11 +86,15 @@ class TorchMetric(Grouped):
         if template.takes_classes and labels.scale != "predictions" and not labels.has_classes:
             raise drawbar.ConfigError(  # it would cut each probability down to the class number 0
                 f"{template.name} takes scores with a last dimension of classes, and these have the targets' shape. "
-                "For yes-or-no labels, take its Binary or Multilabel form.",
+                "For binary labels, take its Binary or Multilabel form.",
                 "metric",
             )
         if labels.scale != "predictions" or (template.classifies and labels.scores.is_floating_point()):
-            scores = labels.checked().probabilities()
+            labels.checked()
+            if not template.ranks:
+                scores = labels.probabilities()
+            else:  # a rank correlation takes any numbers, and narrows them to float32
+                scores = labels.ordered_probabilities() if template.classifies else widened(labels.scores)
         else:
             scores = widened(labels.scores) if labels.scores.is_floating_point() else labels.scores
         if template.classifies or (labels.has_classes and labels.scale != "predictions"):
@@ -126,3 +133,8 @@ class TorchMetric(Grouped):
         for number, stratum in enumerate(labels.stratum_names):
             rows = counted.any(1) & (strata[:, 0] == number)
             yield "", stratum, scores[rows], targets[rows]
+
+
+def _full_precision(value: Any) -> Any:
+    """torchmetrics would sum a batch in half precision, which rounds and overflows."""
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 4 else value

@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from drawbar_metrics.labels import LEAST_PROBABILITY, Labels, widened
+from drawbar_metrics.labels import MIN_PROBABILITY, Labels
 from drawbar_metrics.summarized import Summarized, ratio
 from drawbar_metrics.sums import relative_cross_entropy
 
@@ -19,7 +19,7 @@ class Curve(Summarized):
     resolution: float | None = attrs.field(
         default=None, validator=attrs.validators.optional([attrs.validators.gt(0), attrs.validators.le(1)])
     )
-    """Round logits to multiples of this, to bound memory. By default the figure is exact."""
+    """Round logits to multiples of this, to bound memory. By default the metric is exact."""
 
     def value(self, scores: Tensor, positives: Tensor, negatives: Tensor) -> float:
         """From distinct scores, the highest first."""
@@ -30,7 +30,7 @@ class Curve(Summarized):
         return labels.scores if self.resolution is None else self._log_odds(labels)
 
     def _log_odds(self, labels: Labels) -> Tensor:
-        logits = widened(labels.scores) if labels.scale == "logits" else widened(labels.scores).logit()
+        logits = labels.log_odds()
         return logits if self.resolution is None else (logits / self.resolution).round() * self.resolution
 
     def columns(self, labels: Labels) -> Sequence[Tensor]:
@@ -85,7 +85,7 @@ class NormalizedRCE(Curve):
     def value(self, scores: Tensor, positives: Tensor, negatives: Tensor) -> float:
         probabilities = scores.sigmoid()
         probabilities *= ratio(positives.sum(), (probabilities * (positives + negatives)).sum())
-        probabilities.clamp_(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+        probabilities.clamp_(MIN_PROBABILITY, 1 - MIN_PROBABILITY)
         cross_entropy = -(positives * probabilities.log() + negatives * (-probabilities).log1p()).sum()
         return relative_cross_entropy(cross_entropy, torch.stack([positives.sum(), negatives.sum()]))
 

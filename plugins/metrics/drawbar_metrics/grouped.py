@@ -1,4 +1,4 @@
-"""Keeps a state for each task and stratum, joins those of all ranks, and names the figures."""
+"""Keeps a state for each task and stratum, joins those of all ranks, and names the values."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import attrs
 import drawbar
 from drawbar_metrics.reading import Reader
 
-MOST_STRATA = 1000
+MAX_STRATA = 1000
 
 Gather = Callable[[Any], list[Any]]
 
 
 @attrs.define(kw_only=True, eq=False)
 class Grouped(Reader):
-    """A subclass fills `_states` in `update`, and says what figures a group's states come to."""
+    """A subclass fills `_states` in `update`, and says which values follow from a group's states."""
 
     _states: dict[str, dict[str, Any]] = attrs.field(init=False, factory=dict, repr=False)
     """By task, then by stratum."""
@@ -31,8 +31,8 @@ class Grouped(Reader):
         """A state as tensors and JSON values."""
         raise NotImplementedError
 
-    def figures(self, states: Sequence[Any]) -> Mapping[str, float]:
-        """The figures of one group from its shared states, which may be none. A lone figure is named ""."""
+    def results(self, states: Sequence[Any]) -> Mapping[str, float]:
+        """The values of one group from its shared states, which may be none. A single value is named ""."""
         raise NotImplementedError
 
     def over_tasks(self, values: Sequence[float]) -> float:
@@ -40,9 +40,9 @@ class Grouped(Reader):
         return sum(defined) / len(defined) if defined else math.nan
 
     def compute(self, gather: Gather) -> dict[str, float]:
-        """This uses the states up: they may be large, and training goes on."""
+        """This frees the states, which may be large, before training continues."""
         tasks, strata = self._groups(gather)
-        figures: dict[str, dict[str, dict[str, float]]] = {}  # by stratum, then by part, then by task
+        values_by_group: dict[str, dict[str, dict[str, float]]] = {}  # by stratum, then by part, then by task
         for task in tasks:  # one at a time, so that no rank ever holds all the labels of all tasks
             own = self._states.pop(task, {})
             ranks = gather({stratum: self.shared(state) for stratum, state in own.items()})
@@ -50,25 +50,25 @@ class Grouped(Reader):
             for stratum in strata:
                 groups[f"{self.stratum}={stratum}"] = [rank[stratum] for rank in ranks if stratum in rank]
             for group, states in groups.items():
-                for part, value in self.figures(states).items():
-                    figures.setdefault(group, {}).setdefault(part, {})[task] = value
+                for part, value in self.results(states).items():
+                    values_by_group.setdefault(group, {}).setdefault(part, {})[task] = value
         named = {
             _joined(part, group): self.over_tasks(list(by_task.values()))
-            for group, parts in figures.items()
+            for group, parts in values_by_group.items()
             for part, by_task in parts.items()
         }
         return named | {
             _joined(task, part, group): by_task[task]
             for task in (tasks if self.by_task else ())
-            for group, parts in figures.items()
+            for group, parts in values_by_group.items()
             for part, by_task in parts.items()
             if task in by_task
         }
 
     def check_strata(self, strata: Collection[str]) -> None:
-        if len(strata) > MOST_STRATA:
+        if len(strata) > MAX_STRATA:
             raise drawbar.ConfigError(
-                f"the field has more than {MOST_STRATA:,} values. Put them in buckets, in the source's `map`.",
+                f"the field has more than {MAX_STRATA:,} values. Put them in buckets, in the source's `map`.",
                 "stratum",
             )
 

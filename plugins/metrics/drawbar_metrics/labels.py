@@ -13,9 +13,12 @@ import drawbar
 
 Scale = Literal["logits", "probabilities", "predictions"]
 
-MOST_CLASSES = 1000
+MAX_CLASSES = 1000
 
-LEAST_PROBABILITY = 1e-7
+_UNSATURATED = -690.0, 12.0
+"""The log-odds between which float64 probabilities leave room to distinguish all float32 logits beyond them."""
+
+MIN_PROBABILITY = 1e-7
 """Keeps the cross-entropy of a probability of exactly 0 or 1 finite. Logits need no such floor."""
 
 
@@ -49,7 +52,7 @@ class Labels:
         if self.scale == "predictions":
             raise drawbar.ConfigError(
                 "it is not known whether the predictions are logits or probabilities. Name their field as the option "
-                "`logits` or `probabilities`, or have the loss put them out under one of those names."
+                "`logits` or `probabilities`, or have the loss output them under one of those names."
             )
         counted = self.weights != 0
         most = self.scores.shape[-1] - 1 if self.has_classes else 1
@@ -73,16 +76,37 @@ class Labels:
             return scores
         return scores.softmax(-1) if self.has_classes else scores.sigmoid()
 
+    def log_odds(self) -> Tensor:
+        """Of each label, or of each class against the rest. They stay distinct where probabilities round to 0 or 1."""
+        scores = widened(self.scores)
+        if self.scale != "logits":
+            return scores.logit()
+        if not self.has_classes:
+            return scores
+        logs, top = scores.log_softmax(-1), scores.argmax(-1, keepdim=True)
+        # Only the top class can have a probability near 1. Its complement is the sum of the others'.
+        others = logs.scatter(-1, top, -math.inf).logsumexp(-1, keepdim=True)
+        return logs - (-logs.exp()).log1p().scatter(-1, top, others)
+
+    def ordered_probabilities(self) -> Tensor:
+        """For a library that ranks probabilities: where they would saturate, they approach 0 and 1 more slowly."""
+        if self.scale != "logits":
+            return self.probabilities()
+        odds = self.log_odds()
+        inner = odds.clamp(*_UNSATURATED)
+        slowing = 1 + (odds - inner).abs().log1p()
+        return torch.where(odds > inner, 1 - (-inner).sigmoid() / slowing, inner.sigmoid() / slowing)
+
     def cross_entropy(self) -> Tensor:
         if self.has_classes:
             # Only the chosen scores are widened: a language model's logits are large enough as they are.
             chosen = widened(self.score_of_target().squeeze(-1))
             if self.scale == "logits":
                 return widened(self.scores.logsumexp(-1)) - chosen
-            return -chosen.clamp(min=LEAST_PROBABILITY).log()
+            return -chosen.clamp(min=MIN_PROBABILITY).log()
         scores, targets = widened(self.scores), widened(self.targets)
         if self.scale == "probabilities":
-            scores = scores.logit(LEAST_PROBABILITY)
+            scores = scores.logit(MIN_PROBABILITY)
         if_positive, if_negative = (-torch.nn.functional.logsigmoid(sign * scores) for sign in (1, -1))
         return targets * if_positive.where(targets != 0, 0.0) + (1 - targets) * if_negative.where(targets != 1, 0.0)
 
@@ -93,30 +117,31 @@ class Labels:
         """1 where the probability exceeds `threshold`, else 0."""
         return self.unless_nan(self.probabilities() > threshold)
 
-    def unless_nan(self, verdicts: Tensor) -> Tensor:
-        """A comparison with NaN is false, which would pass a broken model off as a cautious one."""
+    def unless_nan(self, decisions: Tensor) -> Tensor:
+        """A comparison with NaN is false, which would hide a diverged model."""
         broken = self.scores.amax(-1).isnan() if self.has_classes else self.scores.isnan()
-        return widened(verdicts).masked_fill(broken, math.nan)
+        return widened(decisions).masked_fill(broken, math.nan)
 
     def one_against_rest(self, decided: bool = False) -> Labels:
-        """Each class as a yes-or-no task. If `decided`, the likeliest class has the probability 1."""
+        """Each class as a binary task. If `decided`, the most likely class has the probability 1."""
         if not self.has_classes:
             return self
-        if self.scores.shape[-1] > MOST_CLASSES:
+        if self.scores.shape[-1] > MAX_CLASSES:
             raise drawbar.ConfigError(
-                f"takes each class as a task, and {self.scores.shape[-1]:,} are more than {MOST_CLASSES:,}. "
+                f"takes each class as a task, and {self.scores.shape[-1]:,} are more than {MAX_CLASSES:,}. "
                 "Use accuracy, perplexity, or a Multiclass metric of torchmetrics."
             )
         classes = torch.arange(self.scores.shape[-1], device=self.scores.device)
+        scale: Scale = "probabilities" if decided else self.scale
         if decided:
             scores = widened(self.scores.argmax(-1, keepdim=True) == classes)
             scores = scores.masked_fill(self.scores.isnan().any(-1, keepdim=True), math.nan)
         else:
-            scores = self.probabilities()
+            scores = self.log_odds() if scale == "logits" else self.probabilities()
         return attrs.evolve(
             self,
             scores=scores,
-            scale="probabilities",
+            scale=scale,
             targets=(self.targets.unsqueeze(-1) == classes).long(),
             weights=self.weights.unsqueeze(-1).expand_as(scores),
             strata=self.strata.unsqueeze(-1).expand_as(scores),

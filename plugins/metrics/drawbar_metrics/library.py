@@ -1,4 +1,4 @@
-"""All that touches torchmetrics: finding a class, joining the states of ranks, and telling undefined from 0."""
+"""All that touches torchmetrics: finding a class, joining the states of ranks, and distinguishing undefined from 0."""
 
 from __future__ import annotations
 
@@ -23,10 +23,11 @@ from torchmetrics.utilities.prints import rank_zero_only
 
 import drawbar
 
-MOST_FIGURES = 1000
+MAX_VALUES = 1000
 
 _DOMAINS = "classification regression image audio text clustering nominal segmentation shape retrieval aggregation"
 _ONE_CLASS = re.compile("No (positive|negative) samples")
+_RANKING = re.compile("PrecisionRecallCurve|MultilabelRanking|CoverageError|Spearman|Kendall")
 _REFUSALS = (ValueError, RuntimeError, TypeError, IndexError)
 
 _log = logging.getLogger("drawbar.metrics")
@@ -45,6 +46,7 @@ class Template:
         self.classifies = any(".classification." in type_.__module__ for type_ in _types(self._metric))
         self.takes_all_tasks = any(type_.__name__.startswith("Multilabel") for type_ in _types(self._metric))
         self.takes_classes = any(type_.__name__.startswith("Multiclass") for type_ in _types(self._metric))
+        self.ranks = any(map(_ranks_scores, _parts(self._metric)))
         self.ignore_index: int | None = getattr(self._metric, "ignore_index", None)
         self._chose_zero_division = "zero_division" in arguments
 
@@ -62,7 +64,7 @@ class Template:
     def start(self, device: torch.device) -> Running:
         return Running(self._fresh(device), keeps_calls=not all(map(_can_join, _parts(self._metric))))
 
-    def figures(self, states: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    def results(self, states: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         metric = self._fresh(torch.device("cpu"))
         if "calls" in states[0]:
             for arguments, keywords in (call for state in states for call in state["calls"]):
@@ -96,7 +98,7 @@ class Template:
             except ValueError as error:  # such as R2 of a stratum with one sample
                 _log.warning("%s is undefined: %s", self.name, error)
                 return {"": math.nan}
-        if len(values) > MOST_FIGURES:
+        if len(values) > MAX_VALUES:
             raise drawbar.ConfigError(f"{self.name} gives {len(values):,} numbers, too many to log", "metric")
         if any(_ONE_CLASS.match(str(warning.message)) for warning in caught):
             # It puts 0 for a class with labels of one kind only, and averages over that.
@@ -144,7 +146,7 @@ class Running:
 
 @contextlib.contextmanager
 def _caught_warnings() -> Iterator[list[warnings.WarningMessage]]:
-    """torchmetrics warns on the first rank only, and all ranks must come to the same figures."""
+    """torchmetrics warns on the first rank only, and all ranks must compute the same values."""
     switch: Any = rank_zero_only
     rank, switch.rank = switch.rank, 0
     try:
@@ -190,6 +192,13 @@ def _parts(metric: Metric) -> list[Metric]:
 
 def _types(metric: Metric) -> list[type]:
     return [type_ for part in _parts(metric) for type_ in type(part).__mro__]
+
+
+def _ranks_scores(metric: Metric) -> bool:
+    """Whether it goes by the order of the scores, which ties among saturated probabilities would change."""
+    if any(_RANKING.search(type_.__name__) for type_ in type(metric).__mro__):
+        return getattr(metric, "thresholds", None) is None
+    return (getattr(metric, "top_k", None) or 1) > 1
 
 
 def _can_join(metric: Metric) -> bool:

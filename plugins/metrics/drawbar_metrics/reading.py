@@ -36,15 +36,15 @@ class Reader:
     tasks: list[str] | None = None
     """Names for the tasks or classes. By default the loss's."""
     by_task: bool = True
-    """False logs only the figure over tasks."""
+    """False logs only the value over tasks."""
     stratum: drawbar.Field | None = None
-    """A field with a number or text for each sample or each label. Each of its values gets a figure."""
+    """A field with a number or text for each sample or each label. Each of its values gets a value."""
 
     def __attrs_post_init__(self) -> None:
         if len(named := self._named_scales()) > 1:
-            raise drawbar.ConfigError(f"cannot stand beside `{named[0]}`", named[1])
+            raise drawbar.ConfigError(f"cannot be combined with `{named[0]}`", named[1])
         if self.weights is not None and not self.weighted:
-            raise drawbar.ConfigError("cannot stand beside `weighted: false`", "weights")
+            raise drawbar.ConfigError("cannot be combined with `weighted: false`", "weights")
         if self.tasks is not None and (not self.tasks or len(set(self.tasks) - {""}) < len(self.tasks)):
             raise drawbar.ConfigError("must name at least one task, and each only once", "tasks")
 
@@ -56,7 +56,7 @@ class Reader:
         # The loss's mask, weights and task names belong to the loss's targets.
         own = outputs if self.targets in (None, "targets") else {}
         scale, scores = self._scores(outputs, batch) if self.needs_scores else ("predictions", targets)
-        scores, targets = _fitted(scores, targets.to(scores.device))
+        scores, targets = _match_shapes(scores, targets.to(scores.device))
         names = self.tasks or own.get("tasks")
         if names is not None and len(names) == 1 and scores.shape == targets.shape and scores.shape[1:][-1:] != (1,):
             scores, targets = scores.unsqueeze(-1), targets.unsqueeze(-1)
@@ -90,12 +90,12 @@ class Reader:
         return {key.removeprefix(prefix): value for key, value in result.outputs.items() if key.startswith(prefix)}
 
     def _scores(self, outputs: Mapping[str, Any], batch: Any) -> tuple[Scale, Tensor]:
-        """The name says what the scores are. Their values never do: logits may all lie between 0 and 1."""
+        """The name says what the scores are. Their values never do: logits may all be between 0 and 1."""
         for scale in self._named_scales():
             return scale, _tensor(outputs, batch, getattr(self, scale), scale)
         if "logits" in outputs and "probabilities" in outputs:
             raise drawbar.ConfigError(
-                "the loss puts out both. Choose with `logits: logits` or `probabilities: probabilities`.", "logits"
+                "the loss outputs both. Choose with `logits: logits` or `probabilities: probabilities`.", "logits"
             )
         for scale in _SCALES:
             if scale in outputs:
@@ -113,7 +113,7 @@ class Reader:
             fields.append(("weights" if self.weights is None else self.weights, "weights"))
         weights = widened(~targets.isnan())
         for field, option in fields:
-            factor = _spread(_tensor(outputs, batch, field, option), targets, option)
+            factor = _broadcast(_tensor(outputs, batch, field, option), targets, option)
             weights = torch.where(weights != 0, weights * widened(factor), 0.0)
         if not (weights >= 0).all() or weights.isinf().any():
             raise drawbar.DataError("a weight or mask is negative or not finite")
@@ -130,11 +130,11 @@ class Reader:
         places: dict[str, int] = {}
         known = {value: places.setdefault(_stratum_name(value), len(places)) for value in dict.fromkeys(values)}
         strata = torch.tensor([known[value] for value in values]).reshape(shape or (-1,))
-        return _spread(strata, targets, "stratum"), list(places)
+        return _broadcast(strata, targets, "stratum"), list(places)
 
 
 def _terms(outputs: Mapping[str, Any]) -> list[str]:
-    """A weighted sum puts out each term's outputs as TERM/NAME."""
+    """A weighted sum outputs each term's outputs as TERM/NAME."""
     return sorted({key.rpartition("/")[0] for key in outputs} - {""})
 
 
@@ -166,10 +166,12 @@ def _tensor(outputs: Mapping[str, Any], batch: Any, field: drawbar.Field, option
     if not isinstance(value, Tensor) or value.dim() == 0:
         found = "one number" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise drawbar.ConfigError(f"the field holds {found}, not a tensor with a row for each sample", option)
+    if value.is_complex():
+        raise drawbar.ConfigError("the field is complex. Output its real view, as torch.view_as_real gives.", option)
     return value.detach()
 
 
-def _fitted(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _match_shapes(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """A last dimension of 1 on either side means nothing. A longer one on the scores' side holds classes."""
     if scores.shape in (targets.shape, (*targets.shape, 1)) or (*scores.shape, 1) == targets.shape:
         return scores.reshape(targets.shape), targets
@@ -182,7 +184,7 @@ def _fitted(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _spread(values: Tensor, targets: Tensor, option: str) -> Tensor:
+def _broadcast(values: Tensor, targets: Tensor, option: str) -> Tensor:
     """A value for each sample covers all its labels, which is not how torch would broadcast it."""
     padded = values.squeeze(-1) if values.dim() > targets.dim() else values
     padded = padded[(..., *[None] * (targets.dim() - padded.dim()))]

@@ -15,18 +15,18 @@ from drawbar_metrics.grouped import Gather, Grouped
 from drawbar_metrics.labels import Labels
 
 # Splitting labels into groups costs the same for few as for many, so they wait until there are this many.
-_MOST_WAITING = 65_536
+_MAX_PENDING = 65_536
 
 
 @attrs.define(kw_only=True, eq=False)
 class Summarized(Grouped):
-    _waiting: list[Tensor] = attrs.field(init=False, factory=list, repr=False)
+    _pending: list[Tensor] = attrs.field(init=False, factory=list, repr=False)
     """Each is [rows, tasks, columns], and the columns are the stratum, the weight, and the metric's own."""
-    _waiting_count: int = attrs.field(init=False, default=0, repr=False)
+    _pending_count: int = attrs.field(init=False, default=0, repr=False)
     _stratum_numbers: dict[str, int] = attrs.field(init=False, factory=dict, repr=False)
 
     def prepared(self, labels: Labels) -> Labels:
-        """The labels as the metric takes them; by default as yes-or-no tasks."""
+        """The labels as the metric takes them; by default as binary tasks."""
         return labels.checked().one_against_rest()
 
     def columns(self, labels: Labels) -> Sequence[Tensor]:
@@ -45,7 +45,7 @@ class Summarized(Grouped):
 
     def reset(self) -> None:
         super().reset()
-        self._waiting, self._waiting_count, self._stratum_numbers = [], 0, {}
+        self._pending, self._pending_count, self._stratum_numbers = [], 0, {}
 
     def update(self, batch: Any, result: drawbar.LossResult) -> None:
         labels = self.prepared(self.read(batch, result))
@@ -58,26 +58,26 @@ class Summarized(Grouped):
         self.check_strata(known)
         columns = [numbers[labels.strata.cpu()], labels.weights, *self.columns(labels)]
         table = torch.stack([column.cpu().double() for column in columns], -1)
-        self._waiting.append(table.reshape(-1, len(self._states), len(columns)))
-        self._waiting_count += labels.targets.numel()
-        if self._waiting_count >= _MOST_WAITING:
-            self._fold()
+        self._pending.append(table.reshape(-1, len(self._states), len(columns)))
+        self._pending_count += labels.targets.numel()
+        if self._pending_count >= _MAX_PENDING:
+            self._flush()
 
     def compute(self, gather: Gather) -> dict[str, float]:
-        self._fold()
+        self._flush()
         return super().compute(gather)
 
     def shared(self, state: Sequence[Tensor]) -> Tensor:
         return self.merge(state) if len(state) > 1 else state[0]
 
-    def figures(self, states: Sequence[Tensor]) -> dict[str, float]:
+    def results(self, states: Sequence[Tensor]) -> dict[str, float]:
         return {"": self.finish(self.shared(states)) if states else math.nan}
 
-    def _fold(self) -> None:
-        if not self._waiting:
+    def _flush(self) -> None:
+        if not self._pending:
             return
-        table, names = torch.cat(self._waiting), list(self._stratum_numbers)
-        self._waiting, self._waiting_count = [], 0
+        table, names = torch.cat(self._pending), list(self._stratum_numbers)
+        self._pending, self._pending_count = [], 0
         for by_stratum, rows in zip(self._states.values(), table.unbind(1), strict=True):
             rows = rows[rows[:, 1] != 0]
             if self.stratum is not None:

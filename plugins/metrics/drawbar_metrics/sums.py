@@ -30,7 +30,7 @@ class Sums(Summarized):
 
 @attrs.define(kw_only=True, eq=False)
 class Count(Sums):
-    """The number of labels that count, whatever their weights. The figure over tasks is their sum."""
+    """The number of labels that count, whatever their weights. The value over tasks is their sum."""
 
     needs_scores: ClassVar[bool] = False
 
@@ -40,7 +40,7 @@ class Count(Sums):
     def columns(self, labels: Labels) -> Sequence[Tensor]:
         return [labels.weights]
 
-    def figures(self, states: Sequence[Tensor]) -> dict[str, float]:
+    def results(self, states: Sequence[Tensor]) -> dict[str, float]:
         return {"": float(sum(state[0] for state in states))}
 
     def over_tasks(self, values: Sequence[float]) -> float:
@@ -73,7 +73,7 @@ class Calibration(Sums):
 
 @attrs.define(kw_only=True, eq=False)
 class CalibrationError(Sums):
-    """The expected calibration error, over `bins` equal ranges of probability. With classes, of the likeliest."""
+    """The expected calibration error, over `bins` equal ranges of probability. With classes, of the most likely."""
 
     bins: int = attrs.field(default=15, validator=[attrs.validators.ge(1), attrs.validators.le(10_000)])
 
@@ -122,7 +122,7 @@ class Recall(Decisions):
 
 @attrs.define(kw_only=True, eq=False)
 class Accuracy(Decisions):
-    """The share of labels on the right side of `threshold`. With classes, of those among the `top_k` likeliest."""
+    """The share of labels on the right side of `threshold`. With classes, of those among the `top_k` most likely."""
 
     top_k: int = attrs.field(default=1, validator=attrs.validators.ge(1))
 

@@ -11,7 +11,7 @@ class _Asked(Exception):
     pass
 
 
-class _Courier:
+class _Transport:
     @drawbar.hookimpl
     def on_train_start(self, run):
         self._gather = run.gather
@@ -22,7 +22,7 @@ class _Courier:
 
 
 def _score(sent, make, outputs, batch=None, size=1000, ranks=1, seed=None):
-    """The figures of `make()` on ranks that take turns with the batches. All ranks must agree on them."""
+    """The values of `make()` on ranks that take turns with the batches. All ranks must agree on them."""
     count = len(next(value for value in outputs.values() if isinstance(value, torch.Tensor)))
     order = torch.arange(count) if seed is None else torch.randperm(count, generator=torch.manual_seed(seed))
 
@@ -50,20 +50,20 @@ def _score(sent, make, outputs, batch=None, size=1000, ranks=1, seed=None):
     # Each round runs every rank up to its first collective that has no answer yet.
     answers = []
     while True:
-        asked, figures = [], []
+        asked, values = [], []
         for rank in range(ranks):
             try:
-                figures.append(run(rank, answers))
+                values.append(run(rank, answers))
             except _Asked as question:
                 asked.append(question.args[0])
         if not asked:
-            assert all(repr(each) == repr(figures[0]) for each in figures)
-            return figures[0]
-        assert not figures, "a rank skipped a collective"
+            assert all(repr(each) == repr(values[0]) for each in values)
+            return values[0]
+        assert not values, "a rank skipped a collective"
         answers.append(asked)
 
 
 @pytest.fixture(scope="session")
 def score():
-    tiny_run(callbacks=[courier := _Courier()], stop_after=1)
-    return functools.partial(_score, courier.sent)
+    tiny_run(callbacks=[transport := _Transport()], stop_after=1)
+    return functools.partial(_score, transport.sent)

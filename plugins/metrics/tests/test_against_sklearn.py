@@ -86,11 +86,11 @@ def test_by_task_and_stratum(score, ranking, name, scale):
 def test_batch_size_order_and_ranks_change_nothing(score, ranking, name, monkeypatch):
     make = partial(BINARY[name][0], stratum="country")
     whole = score(make, *ranking)
-    monkeypatch.setattr("drawbar_metrics.summarized._MOST_WAITING", 100)
+    monkeypatch.setattr("drawbar_metrics.summarized._MAX_WAITING", 100)
     for size, ranks, seed in [(1, 1, 1), (7, 1, None), (64, 2, 2), (299, 3, 3)]:  # the last leaves a rank idle
-        figures = score(make, *ranking, size=size, ranks=ranks, seed=seed)
-        assert list(figures) == list(whole)
-        assert figures == pytest.approx(whole, abs=1e-11)
+        values = score(make, *ranking, size=size, ranks=ranks, seed=seed)
+        assert list(values) == list(whole)
+        assert values == pytest.approx(whole, abs=1e-11)
 
 
 def macro(function, **options):
@@ -122,20 +122,20 @@ def test_classes_in_padded_sequences(score, metric, reference, scale):
     outputs = {scale: scores, "targets": targets.where(mask, -100), "mask": mask}
     w = weights[:, None].expand(40, 5)[mask].numpy()
     expected = reference(targets[mask].numpy(), softmax(logits[mask].numpy(), 1), w)
-    figures = score(partial(metric, weights="w"), outputs, {"w": weights}, size=7, seed=0)
-    assert figures[""] == pytest.approx(expected, abs=1e-10)
+    values = score(partial(metric, weights="w"), outputs, {"w": weights}, size=7, seed=0)
+    assert values[""] == pytest.approx(expected, abs=1e-10)
 
 
 @pytest.mark.parametrize("name", ["auroc", "pr_auc", "normalized_rce"])
-def test_resolution_is_the_exact_figure_of_rounded_logits(score, name):
+def test_resolution_is_the_exact_value_of_rounded_logits(score, name):
     metric, reference = BINARY[name]
     torch.manual_seed(2)
     logits = torch.randn(2000).double()
     targets = torch.rand(2000) < logits.sigmoid()
     expected = reference(targets.numpy(), expit(logits.numpy().round(1)), np.ones(2000))
     for outputs in ({"logits": logits}, {"probabilities": logits.sigmoid()}):
-        figures = score(partial(metric, resolution=0.1), outputs | {"targets": targets}, size=300)
-        assert figures == pytest.approx({"": expected}, abs=1e-10)
+        values = score(partial(metric, resolution=0.1), outputs | {"targets": targets}, size=300)
+        assert values == pytest.approx({"": expected}, abs=1e-10)
 
 
 @pytest.mark.parametrize("name", ["auroc", "pr_auc", "rce", "normalized_rce", "precision", "accuracy"])

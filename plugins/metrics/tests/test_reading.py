@@ -16,8 +16,8 @@ LOGITS, LABELS = tensor([2.0, 0.4, 0.3, -1.0]), tensor([1, 0, 1, 0])
 PLAIN = {"logits": LOGITS, "targets": LABELS}
 
 
-def undefined(figures):
-    return [key for key, value in figures.items() if math.isnan(value)]
+def undefined(values):
+    return [key for key, value in values.items() if math.isnan(value)]
 
 
 @pytest.mark.parametrize("label", [0, 1])
@@ -36,8 +36,8 @@ def test_no_positives_is_undefined(score, metric):
 def test_no_labels_at_all(score, metric):
     unused = metric()
     unused.reset()
-    for figures in (unused.compute(lambda own: [own]), score(metric, PLAIN | {"mask": torch.zeros(4)})):
-        assert figures == {"": 0} if metric is dm.Count else undefined(figures) == [""]
+    for values in (unused.compute(lambda own: [own]), score(metric, PLAIN | {"mask": torch.zeros(4)})):
+        assert values == {"": 0} if metric is dm.Count else undefined(values) == [""]
 
 
 @pytest.mark.parametrize("metric", [each for each in OWN if each not in (dm.Count, dm.LabelRate)])
@@ -49,8 +49,8 @@ def test_a_nan_prediction_is_not_hidden(score, metric):
 
 def test_the_mean_is_over_the_tasks_that_are_defined(score):
     targets = torch.stack([LABELS, 0 * LABELS, LABELS * math.nan], 1)
-    figures = score(partial(dm.AUROC, tasks=["a", "b", "c"]), {"logits": LOGITS.expand(3, 4).T, "targets": targets})
-    assert (figures[""], figures["a"], undefined(figures)) == (0.75, 0.75, ["b", "c"])
+    values = score(partial(dm.AUROC, tasks=["a", "b", "c"]), {"logits": LOGITS.expand(3, 4).T, "targets": targets})
+    assert (values[""], values["a"], undefined(values)) == (0.75, 0.75, ["b", "c"])
 
 
 def test_the_name_says_what_the_scores_are(score):
@@ -116,8 +116,8 @@ def test_a_term_of_a_sum_can_be_chosen(score):
     ],
 )
 def test_strata_are_named_by_their_values_in_order(score, values, counts):
-    figures = score(partial(dm.Count, stratum="s"), PLAIN, {"s": values}, size=3, ranks=2)
-    assert list(figures.items()) == [("", 4), *((f"s={name}", count) for name, count in counts.items())]
+    values = score(partial(dm.Count, stratum="s"), PLAIN, {"s": values}, size=3, ranks=2)
+    assert list(values.items()) == [("", 4), *((f"s={name}", count) for name, count in counts.items())]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -131,14 +131,14 @@ def test_a_field_of_identifiers_is_no_stratum(score, ranks):
     [
         ({}, {"predictions": LOGITS, "targets": LABELS}, "not known whether .* logits or probabilities"),
         ({}, {"scores": LOGITS, "targets": LABELS}, r"outputs \(scores, targets\) hold no `logits`"),
-        ({}, PLAIN | {"probabilities": LOGITS.sigmoid()}, "logits: the loss puts out both"),
+        ({}, PLAIN | {"probabilities": LOGITS.sigmoid()}, "logits: the loss outputs both"),
         ({}, {"probabilities": LOGITS, "targets": LABELS}, "2 is no probability"),
         ({}, PLAIN | {"targets": 2 * LABELS - 1}, "the label -1 is not in the range 0 to 1"),
         ({}, {"logits": torch.ones(4, 3), "targets": 3 * LABELS}, "the label 3 is not a class number from 0 to 2"),
         ({}, {"logits": torch.ones(4, 3), "targets": torch.ones(4, 2)}, r"targets: the shape \[4, 2\] does not fit"),
         ({}, PLAIN | {"weights": LOGITS}, "negative or not finite"),
-        ({"logits": "a", "probabilities": "b"}, PLAIN, "probabilities: cannot stand beside `logits`"),
-        ({"weights": "w", "weighted": False}, PLAIN, "weights: cannot stand beside"),
+        ({"logits": "a", "probabilities": "b"}, PLAIN, "probabilities: cannot be combined with `logits`"),
+        ({"weights": "w", "weighted": False}, PLAIN, "weights: cannot be combined with"),
         ({"stratum": "contry"}, PLAIN, "stratum: .*Did you mean 'country'"),
         ({"weights": "country"}, PLAIN, "weights: the field holds a list"),
         ({"mask": "wide"}, PLAIN | {"wide": torch.ones(4, 2)}, r"mask: its shape \[4, 2\]"),

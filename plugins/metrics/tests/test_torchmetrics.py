@@ -113,19 +113,19 @@ def test_logits_between_0_and_1_are_still_logits(score):
 def test_by_task_and_stratum_under_a_mask(score):
     mask, odd = torch.rand(90, 3) < 0.7, torch.arange(90) % 2
     outputs = MULTILABEL | {"logits": LOGITS.where(mask, math.nan), "mask": mask}
-    figures = score(named("BinaryF1Score", stratum="odd"), outputs, {"odd": odd}, size=25, ranks=2)
-    assert len(figures) == 4 * 3
+    values = score(named("BinaryF1Score", stratum="odd"), outputs, {"odd": odd}, size=25, ranks=2)
+    assert len(values) == 4 * 3
     for column, task in enumerate("abc"):
         for key, rows in {task: mask[:, column], f"{task}/odd=1": mask[:, column] & (odd == 1)}.items():
-            assert figures[key] == pytest.approx(sk.f1_score(MANY[rows, column], LOGITS[rows, column] > 0))
+            assert values[key] == pytest.approx(sk.f1_score(MANY[rows, column], LOGITS[rows, column] > 0))
 
 
 def test_whole_samples_mark_missing_labels_with_ignore_index(score):
     mask = torch.rand(90, 3) < 0.7
     outputs = MULTILABEL | {"logits": LOGITS.where(mask, math.nan), "mask": mask}
     arguments = {"num_labels": 3, "average": "micro"}
-    figures = score(named("MultilabelF1Score", arguments | {"ignore_index": -1}), outputs, size=8)
-    assert figures == pytest.approx({"": sk.f1_score(MANY[mask], LOGITS[mask] > 0)})
+    values = score(named("MultilabelF1Score", arguments | {"ignore_index": -1}), outputs, size=8)
+    assert values == pytest.approx({"": sk.f1_score(MANY[mask], LOGITS[mask] > 0)})
     with pytest.raises(drawbar.ConfigError, match=r"arguments: .*needs an ignore_index"):
         score(named("MultilabelF1Score", arguments), outputs)
 
@@ -141,24 +141,24 @@ def test_images_are_passed_whole(score):
 
 
 def test_inputs_carry_text_and_queries_that_span_ranks(score):
-    outputs = {"n": torch.zeros(2), "heard": ["a b c", "d"]}
-    make = named("WordErrorRate", inputs={"preds": "heard", "target": "said"})
-    assert score(make, outputs, {"said": ["a x c", "d e"]}, size=1, ranks=2) == pytest.approx({"": 2 / 5})
+    outputs = {"n": torch.zeros(2), "transcript": ["a b c", "d"]}
+    make = named("WordErrorRate", inputs={"preds": "transcript", "target": "reference"})
+    assert score(make, outputs, {"reference": ["a x c", "d e"]}, size=1, ranks=2) == pytest.approx({"": 2 / 5})
 
     make = named("RetrievalMAP", inputs={"preds": "p", "target": "targets", "indexes": "query"})
     expected = sum(sk.average_precision_score(YES[q == CLASSES], X[q == CLASSES]) for q in range(3)) / 3
-    figures = score(make, {"p": X.sigmoid(), "targets": YES}, {"query": CLASSES}, size=20, ranks=3)
-    assert figures == pytest.approx({"": expected})
+    values = score(make, {"p": X.sigmoid(), "targets": YES}, {"query": CLASSES}, size=20, ranks=3)
+    assert values == pytest.approx({"": expected})
 
 
 def test_several_values_are_logged_each_also_from_a_wrapper(score):
     recalls = sk.recall_score(CLASSES, LOGITS.argmax(1), average=None)
-    figures = score(named("MulticlassRecall", THREE | {"average": None}), MULTICLASS)
-    assert figures == pytest.approx(dict(zip("012", recalls, strict=True)))
+    values = score(named("MulticlassRecall", THREE | {"average": None}), MULTICLASS)
+    assert values == pytest.approx(dict(zip("012", recalls, strict=True)))
     inner = torchmetrics.classification.MulticlassRecall(3, average=None)
     wrapper = torchmetrics.ClasswiseWrapper(inner, labels=list("xyz"), prefix="is_")
-    figures = score(named(wrapper), MULTICLASS, size=30, ranks=2)
-    assert figures == pytest.approx(dict(zip(["is_x", "is_y", "is_z"], recalls, strict=True)))
+    values = score(named(wrapper), MULTICLASS, size=30, ranks=2)
+    assert values == pytest.approx(dict(zip(["is_x", "is_y", "is_z"], recalls, strict=True)))
 
 
 @pytest.mark.parametrize(
@@ -181,8 +181,8 @@ def test_a_true_zero_and_a_chosen_zero_stay(score):
 
 def test_a_nan_prediction_and_too_few_samples_are_undefined(score):
     assert math.isnan(score(named("BinaryAccuracy"), BINARY | {"logits": X.where(X < 2, math.nan)})[""])
-    figures = score(named("R2Score", stratum="first"), REGRESSION, {"first": torch.arange(90) == 0})
-    assert [key for key, value in figures.items() if math.isnan(value)] == ["first=1"]
+    values = score(named("R2Score", stratum="first"), REGRESSION, {"first": torch.arange(90) == 0})
+    assert [key for key, value in values.items() if math.isnan(value)] == ["first=1"]
 
 
 def test_it_never_syncs_by_itself(score, monkeypatch):
@@ -198,7 +198,7 @@ def test_it_never_syncs_by_itself(score, monkeypatch):
         (named("MulticlassF1Score"), BINARY, "arguments: .*num_classes"),
         (named("BinaryF1Score", {"treshold": 0.3}), BINARY, "arguments: .*treshold"),
         (named("RetrievalMAP"), BINARY, "inputs: .*preds, target, indexes"),
-        (named("MeanMetric", inputs={"value": "x"}, stratum="s"), BINARY, "stratum: cannot stand beside `inputs`"),
+        (named("MeanMetric", inputs={"value": "x"}, stratum="s"), BINARY, "stratum: cannot be combined with `inputs`"),
         (named("MeanMetric", inputs={"value": "x"}), BINARY, "inputs.value: .*no field 'x'"),
         (named("BinaryF1Score"), BINARY | {"weights": X.abs()}, "weighted: must be false"),
         (named("BinaryF1Score"), {"predictions": X, "targets": YES}, "logits or probabilities"),
@@ -217,13 +217,13 @@ def test_the_library_is_imported_only_when_named():
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
-def test_an_undefined_value_is_not_0_on_a_rank_where_torchmetrics_keeps_quiet(score, monkeypatch):
+def test_an_undefined_value_is_not_0_on_a_rank_where_torchmetrics_does_not_warn(score, monkeypatch):
     switch = torchmetrics.utilities.prints.rank_zero_only
     monkeypatch.setattr(switch, "rank", 1)  # as LOCAL_RANK=1 sets it
     assert math.isnan(score(named("BinaryAUROC"), {"logits": X, "targets": torch.ones_like(YES)})[""])
     assert switch.rank == 1
 
 
-def test_a_multiclass_metric_refuses_yes_or_no_scores(score):
+def test_a_multiclass_metric_refuses_binary_scores(score):
     with pytest.raises(drawbar.ConfigError, match="MulticlassAccuracy takes scores with a last dimension of classes"):
         score(named("Accuracy", {"task": "multiclass", "num_classes": 2}), BINARY)
