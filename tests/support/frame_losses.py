@@ -97,8 +97,8 @@ def moments(values):
 def summary(values):
     loss = values[:, 2]
     q1, median, q3 = (pytest.approx(value, rel=0.024) for value in np.percentile(loss, [25, 50, 75]))
-    figures = close(loss.mean()), close(loss.std()), loss.min(), q1, median, q3, loss.max()
-    return dict(zip(["mean", "std", "min", "q1", "median", "q3", "max"], figures, strict=True))
+    metrics = close(loss.mean()), close(loss.std()), loss.min(), q1, median, q3, loss.max()
+    return dict(zip(["mean", "std", "min", "q1", "median", "q3", "max"], metrics, strict=True))
 
 
 def summary_with_sigma(values):
@@ -120,9 +120,9 @@ def sigma_table(values):
 
 
 def assert_logged_what_was_seen(save_dir="run", last=15):
-    """Every figure and table of `CONFIG`, and nothing else."""
+    """Every metric and table of `CONFIG`, and nothing else."""
     rows = {row["step"]: row for row in read_metrics(save_dir)}
-    for name, every, figures, table in [
+    for name, every, metrics, table in [
         ("frame_loss", 4, moments, frame_table),
         ("sigma_loss", 2, summary_with_sigma, sigma_table),
     ]:
@@ -131,7 +131,7 @@ def assert_logged_what_was_seen(save_dir="run", last=15):
             video = kinds.get("video", np.empty((0, 3)))
             frames = {f"video/frame_{frame}": own for frame, own in groups(video, video[:, 0])}
             for group, values in (kinds | frames).items():
-                expected[step] |= {f"{name}/{group}/{figure}": value for figure, value in figures(values).items()}
+                expected[step] |= {f"{name}/{group}/{metric}": value for metric, value in metrics(values).items()}
         assert len(expected[last]) > 2
         for step, row in rows.items():
             logged = {key: value for key, value in row.items() if key.startswith(name)}

@@ -13,7 +13,7 @@ BATCH = 13
 
 
 def table():
-    """Most labels lie in the first rows of each batch, so that some micro-batches and ranks have none."""
+    """Most labels are in the first rows of each batch, so that some micro-batches and ranks have none."""
     generator = torch.Generator().manual_seed(0)
     x, y, other = torch.randn(3, ROWS, 3, generator=generator, dtype=torch.float64)
     early = torch.arange(ROWS) % BATCH < 5
@@ -93,7 +93,7 @@ def config(name, **training):
 
 
 def plain_losses(model, batch):
-    out, taught, mask = model(batch["inputs"]), network(1)(batch["inputs"]).detach(), batch["mask"]
+    out, teacher_logits, mask = model(batch["inputs"]), network(1)(batch["inputs"]).detach(), batch["mask"]
     classed, partners = batch["classes"] >= 0, torch.arange(len(out))
     similar = functional.cosine_similarity(out[:, None], model(batch["view"])[None], dim=-1) / 0.5
 
@@ -103,7 +103,7 @@ def plain_losses(model, batch):
         loss = nn.BCEWithLogitsLoss(weights, reduction="sum", pos_weight=torch.tensor(pos_weight))
         return loss(out[rows, column], labels) / weights.sum()
 
-    soft = (out[classed] / 2).log_softmax(1), (taught[classed] / 2).softmax(1)
+    soft = (out[classed] / 2).log_softmax(1), (teacher_logits[classed] / 2).softmax(1)
     losses = {
         "mse": functional.mse_loss(out, batch["targets"]),
         "masked_mse": functional.mse_loss(out[mask], batch["sparse"][mask]),
@@ -112,7 +112,7 @@ def plain_losses(model, batch):
         "distillation": 4 * functional.kl_div(*soft, reduction="batchmean"),
         "contrastive": sum(functional.cross_entropy(each, partners) for each in (similar, similar.T)) / 2,
         "small": out.abs().pow(3).mean(),
-        "l1": functional.l1_loss(out[mask], taught[mask]),
+        "l1": functional.l1_loss(out[mask], teacher_logits[mask]),
     }
     for name in ("weighted_sum", "coupled_sum"):
         losses[name] = sum(

@@ -14,10 +14,11 @@ import drawbar
 from drawbar_diffusion import checks, grid
 from drawbar_diffusion.clips import VIDEO_DIMENSIONS
 from drawbar_diffusion.kept_samples import KeptSamples, Piece, on_device
+from drawbar_diffusion.objective import DiffusionLoss
 from drawbar_diffusion.preview import Drawing, Preview
 
 _log = logging.getLogger("drawbar.diffusion")
-# Of two artifacts with one name only one is kept, so a second callback of that name would be lost in silence.
+# Of two artifacts with one name only one is kept, so a second callback of that name would be lost silently.
 _publishers: dict[tuple[int, str], DrawSamples] = {}
 
 
@@ -50,6 +51,8 @@ class DrawSamples(Preview):
 
     _kept: KeptSamples = attrs.field(init=False, repr=False)
     _first_step: int = attrs.field(init=False, repr=False, default=0)
+    _offered: list[Any] = attrs.field(init=False, repr=False, factory=list)
+    """The current step's micro-batches. Each named loss passes over the same ones."""
 
     def __attrs_post_init__(self) -> None:
         if self.validation_set is not None and (self.source is not None or self.batch == "current"):
@@ -58,7 +61,8 @@ class DrawSamples(Preview):
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
-        self.bind(run.loss)
+        losses = [run.loss, *getattr(run, "losses", {}).values()]
+        self.bind(next((each for each in losses if isinstance(each, DiffusionLoss)), None))
         if _publishers.setdefault((id(run), self._prefix), self) is not self:
             raise drawbar.ConfigError(f"another callback also publishes '{self._prefix}'. Name one of them.", "name")
         _check_name(self.source, run.config.train_data, "source")
@@ -77,19 +81,21 @@ class DrawSamples(Preview):
 
     @drawbar.hookimpl
     def on_batch_end(self, run: drawbar.Run, batch: Any) -> None:
-        wanted = self.batch == "fixed" or self._is_due(run, run.step + 1) or run.step == self._first_step
+        wanted = self.batch == "fixed" or self._is_scheduled(run, run.step + 1) or run.step == self._first_step
         if wanted and self.validation_set is None and self.source in (None, run.source):
-            self._set_aside(batch)
+            if not any(batch is each for each in self._offered):
+                self._keep(batch)
+            self._offered.append(batch)
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
-        due = self._is_due(run, run.step)
-        # Agreeing early keeps each rank's candidates out of the checkpoints, and powers of two make it rare.
-        if self.validation_set is None and (due or (self.batch == "fixed" and run.step.bit_count() == 1)):
-            self._kept.agree(run.rank, run.gather)
-        if due and self._kept.agreed:
+        scheduled, self._offered = self._is_scheduled(run, run.step), []
+        # Synchronizing early keeps each rank's candidates out of the checkpoints, and powers of two make it rare.
+        if self.validation_set is None and (scheduled or (self.batch == "fixed" and run.step.bit_count() == 1)):
+            self._kept.synchronize(run.rank, run.gather)
+        if scheduled and self._kept.shared:
             self._draw_and_publish(run)
-        elif due and run.rank == 0 and not (self.validation_set and _evaluates(run)):
+        elif scheduled and run.rank == 0 and not (self.validation_set and _evaluates(run)):
             origin = self.validation_set or self.source or "training"
             _log.warning("Step %d: %s has had no batch of '%s' to draw.", run.step, self._prefix, origin)
 
@@ -101,22 +107,23 @@ class DrawSamples(Preview):
     @drawbar.hookimpl
     def on_eval_batch(self, run: drawbar.Run, name: str, batch: Any) -> None:
         if self._awaits(run, name):
-            self._set_aside(batch)
+            self._keep(batch)
 
     @drawbar.hookimpl
     def on_eval(self, run: drawbar.Run, name: str) -> None:
         if self._awaits(run, name):
-            self._kept.agree(run.rank, run.gather)
-            if self._is_due(run, run.step):
+            self._kept.synchronize(run.rank, run.gather)
+            if self._is_scheduled(run, run.step):
                 self._draw_and_publish(run)
 
     @drawbar.hookimpl
     def on_train_end(self, run: drawbar.Run) -> None:
+        self._offered = []
         _publishers.pop((id(run), self._prefix), None)
         self._kept = KeptSamples(self.samples)  # a later fit() of the same Trainer starts from a checkpoint
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved(self._kept.agreed)
+        return self._saved(self._kept.shared)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._kept.adopt(self._loaded(state))
@@ -138,13 +145,13 @@ class DrawSamples(Preview):
     def _prefix(self) -> str:
         return self.name or f"{'x0' if self.x0 else 'samples'}/{self.weights or 'regular'}"
 
-    def _is_due(self, run: drawbar.Run, step: int) -> bool:
+    def _is_scheduled(self, run: drawbar.Run, step: int) -> bool:
         return step % self.every_n == 0 or step == run.total_steps
 
     def _awaits(self, run: drawbar.Run, name: str) -> bool:
-        return run.mode == "train" and name == self.validation_set and not self._kept.agreed
+        return run.mode == "train" and name == self.validation_set and not self._kept.shared
 
-    def _set_aside(self, batch: Any) -> None:
+    def _keep(self, batch: Any) -> None:
         data = self._loss.data_in(batch)
         kind = "clips" if data.dim() == VIDEO_DIMENSIONS else "images"
         if self._kept.room_for(kind) > 0:
@@ -152,8 +159,8 @@ class DrawSamples(Preview):
 
     def _draw_and_publish(self, run: drawbar.Run) -> None:
         # One kind at a time: a sharded model may skip units for images, and all ranks must skip the same.
-        for kind in sorted({piece["kind"] for piece in self._kept.agreed}):
-            pieces, drawings = [piece for piece in self._kept.agreed if piece["kind"] == kind], []
+        for kind in sorted({piece["kind"] for piece in self._kept.shared}):
+            pieces, drawings = [piece for piece in self._kept.shared if piece["kind"] == kind], []
             with run.weights(self.weights):
                 for first in range(0, len(pieces), run.world_size):
                     # A rank with no piece of its own repeats one, since a sharded model runs only on all ranks at once.

@@ -28,7 +28,7 @@ class FrameLoss(LossWatcher):
     def multiples(self) -> tuple[int, int]:
         return self.log_multiple, self.save_multiple
 
-    def figures(self, cells: Cells) -> dict[str, float]:
+    def metrics(self, cells: Cells) -> dict[str, float]:
         return cells.moments()
 
     def artifacts(self, kind: str, cells: Cells, step: int) -> list[drawbar.Artifact]:

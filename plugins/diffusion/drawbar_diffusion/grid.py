@@ -15,9 +15,9 @@ from torch import Tensor
 
 Row = Sequence[Tensor]
 
-_LEAST_HEIGHT = 48
+_MIN_HEIGHT = 48
 _GAP, _FRAME_GAP = 6, 1
-_PAPER = 255
+_BACKGROUND = 255
 _NOT_FINITE = (255, 0, 255)
 
 
@@ -47,13 +47,13 @@ def as_image(titles: Sequence[str], rows: Sequence[Row], most_frames: int) -> ND
 
 
 def _enlarged(cell: Tensor) -> Tensor:
-    factor = math.ceil(_LEAST_HEIGHT / cell.shape[1])
+    factor = math.ceil(_MIN_HEIGHT / cell.shape[1])
     return cell.repeat_interleave(factor, 1).repeat_interleave(factor, 2)
 
 
 def _strip(cell: Tensor, most_frames: int) -> Tensor:
     frames = _enlarged(cell[torch.linspace(0, len(cell) - 1, min(most_frames, len(cell))).round().long()])
-    spaced = torch.nn.functional.pad(frames, (0, 0, 0, _FRAME_GAP), value=_PAPER)
+    spaced = torch.nn.functional.pad(frames, (0, 0, 0, _FRAME_GAP), value=_BACKGROUND)
     return torch.cat(list(spaced), dim=1)[None, :, :-_FRAME_GAP]
 
 
@@ -64,7 +64,7 @@ def _laid_out(titles: Sequence[str], rows: Sequence[Row]) -> NDArray[np.uint8]:
     lefts = np.cumsum([_GAP, *(max(cell.shape[2] for cell in column) + _GAP for column in zip(*table, strict=True))])
     tops = np.cumsum([_GAP, *(max(cell.shape[1] for cell in row) + _GAP for row in table)])
     frames = torch.arange(max(len(cell) for row in rows for cell in row))
-    canvas = np.full((len(frames), tops[-1], lefts[-1], 3), _PAPER, np.uint8)
+    canvas = np.full((len(frames), tops[-1], lefts[-1], 3), _BACKGROUND, np.uint8)
     for top, row in zip(tops, table, strict=False):
         for left, cell in zip(lefts, row, strict=False):
             canvas[:, top : top + cell.shape[1], left : left + cell.shape[2]] = cell[frames.clamp(max=len(cell) - 1)]
@@ -74,6 +74,6 @@ def _laid_out(titles: Sequence[str], rows: Sequence[Row]) -> NDArray[np.uint8]:
 def _label(text: str, size: int) -> Tensor:
     font = PIL.ImageFont.load_default(size)
     _, _, width, height = PIL.ImageDraw.Draw(PIL.Image.new("RGB", (1, 1))).textbbox((0, 0), text, font)
-    image = PIL.Image.new("RGB", (math.ceil(width), math.ceil(height)), (_PAPER,) * 3)
+    image = PIL.Image.new("RGB", (math.ceil(width), math.ceil(height)), (_BACKGROUND,) * 3)
     PIL.ImageDraw.Draw(image).text((0, 0), text, "black", font)
     return torch.from_numpy(np.array(image))[None]

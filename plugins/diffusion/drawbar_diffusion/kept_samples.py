@@ -1,4 +1,4 @@
-"""The training samples that previews are drawn for. Each rank sets some aside, and then all agree on the same ones."""
+"""The training samples that previews are drawn for. Each rank keeps some, and then the ranks synchronize them."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ class KeptSamples:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.agreed: list[Piece] = []
+        self.shared: list[Piece] = []
         self.own: list[Piece] = []
 
     def room_for(self, kind: str) -> int:
-        return self.limit - sum(piece["size"] for piece in self.agreed + self.own if piece["kind"] == kind)
+        return self.limit - sum(piece["size"] for piece in self.shared + self.own if piece["kind"] == kind)
 
     def offer(self, piece: Piece) -> None:
         if (room := self.room_for(piece["kind"])) > 0:
             self.own.append(_head(piece, room))
 
-    def agree(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
+    def synchronize(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
         """Lower ranks come first. Sizes go ahead, so that no rank sends what will not be kept."""
         own, self.own = self.own, []
         earlier = [entry for each in gather([[p["kind"], p["size"]] for p in own])[:rank] for entry in each]
@@ -43,10 +43,10 @@ class KeptSamples:
         own, self.own = self.own, []
         for piece in pieces:
             self.offer(piece)
-        self.agreed, self.own = self.agreed + self.own, own
+        self.shared, self.own = self.shared + self.own, own
 
     def retain(self, fits: Callable[[Piece], bool]) -> None:
-        self.agreed, self.own = list(filter(fits, self.agreed)), list(filter(fits, self.own))
+        self.shared, self.own = list(filter(fits, self.shared)), list(filter(fits, self.own))
 
 
 def on_device(fields: Any, device: torch.device) -> Any:

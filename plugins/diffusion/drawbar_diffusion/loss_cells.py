@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-SIGMA_BINS_A_DECADE = 8
-LOSS_BINS_A_DECADE = 100
+SIGMA_BINS_PER_DECADE = 8
+LOSS_BINS_PER_DECADE = 100
 _SIGMA_DECADES = 6  # on either side of 1
 _LOSS_DECADES = 12
 
@@ -102,17 +102,17 @@ class Cells:
 
 def sigma_at(place: float) -> float:
     """The lower edge of a bin, or with a fraction a point inside it."""
-    return float(10.0 ** (place / SIGMA_BINS_A_DECADE - _SIGMA_DECADES))
+    return float(10.0 ** (place / SIGMA_BINS_PER_DECADE - _SIGMA_DECADES))
 
 
 def _sigma_bin(sigma: Floats) -> Integers:
-    return np.asarray((np.log10(sigma) + _SIGMA_DECADES) * SIGMA_BINS_A_DECADE, np.int64)
+    return np.asarray((np.log10(sigma) + _SIGMA_DECADES) * SIGMA_BINS_PER_DECADE, np.int64)
 
 
 def _loss_bin(loss: Floats) -> Integers:
     """Rises with the loss, which a learned weighting can make negative."""
     size = np.abs(loss).clip(10.0**-_LOSS_DECADES, 10.0**_LOSS_DECADES)
-    steps = np.floor((np.log10(size) + _LOSS_DECADES) * LOSS_BINS_A_DECADE)
+    steps = np.floor((np.log10(size) + _LOSS_DECADES) * LOSS_BINS_PER_DECADE)
     return np.asarray(np.sign(loss) * steps + _AXES["loss"] // 2, np.int64)
 
 

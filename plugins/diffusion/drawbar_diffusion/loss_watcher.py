@@ -13,17 +13,17 @@ from torch import Tensor
 import drawbar
 from drawbar_diffusion.loss_cells import Cells
 
-_MOST_VALUES = 1_000_000  # what may wait on the device for a logging step
-_LEAST_VALUES = 64  # what a micro-batch counts for, however small, as each tensor has its overhead
+_MAX_VALUES = 1_000_000  # what may wait on the device for a logging step
+_MIN_VALUES = 64  # what a micro-batch counts for, however small, as each tensor has its overhead
 _FORMAT = 1
 
 
 @attrs.define(eq=False)
-class _Held:
+class _Windows:
     step: list[tuple[bool, Tensor]] = attrs.Factory(list)
     """Of each micro-batch: whether it is video, and [3, samples, frames] of loss, sigma and whether it is scored."""
-    waiting: list[tuple[bool, Tensor]] = attrs.Factory(list)
-    waiting_values: int = 0
+    pending: list[tuple[bool, Tensor]] = attrs.Factory(list)
+    pending_values: int = 0
     own: Cells = attrs.Factory(Cells)
     """This rank's, since the ranks last gathered."""
     unlogged: Cells = attrs.Factory(Cells)
@@ -36,21 +36,28 @@ class LossWatcher:
     reads_sigma: ClassVar[bool]
     name: ClassVar[str]
 
-    _held: _Held = attrs.field(init=False, factory=_Held)
+    _windows: _Windows = attrs.field(init=False, factory=_Windows)
+    _has_named_losses: bool = attrs.field(init=False, default=False)
 
     def multiples(self) -> tuple[int, int]:
-        """Of the log interval: for `figures`, and for `artifacts`."""
+        """Of the log interval: for `metrics`, and for `artifacts`."""
         raise NotImplementedError
 
-    def figures(self, cells: Cells) -> Mapping[str, float]:
+    def metrics(self, cells: Cells) -> Mapping[str, float]:
         raise NotImplementedError
 
     def artifacts(self, kind: str, cells: Cells, step: int) -> Sequence[drawbar.Artifact]:
         raise NotImplementedError
 
     @drawbar.hookimpl
+    def on_train_start(self, run: drawbar.Run) -> None:
+        self._has_named_losses = bool(getattr(run.config, "losses", None))
+
+    @drawbar.hookimpl
     def on_batch_end(self, result: drawbar.LossResult) -> None:
         outputs = result.outputs
+        if "frame_loss" not in outputs and self._has_named_losses:
+            return  # another of the named losses, such as a discriminator's
         loss = self._output(outputs, "frame_loss")
         if loss.dim() != 2:
             raise self._misshapen("frame_loss", loss, "[samples, frames]")
@@ -60,66 +67,66 @@ class LossWatcher:
         if not isinstance(is_video := outputs.get("is_video"), bool):
             raise drawbar.ConfigError(f"{self.name} needs True or False as `is_video` in its outputs", "loss")
         dtype = torch.promote_types(loss.dtype, torch.float32)
-        self._held.step.append((is_video, torch.stack([each.to(dtype) for each in (loss, sigma, scored)])))
+        self._windows.step.append((is_video, torch.stack([each.to(dtype) for each in (loss, sigma, scored)])))
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
         assert run.outcome is not None
-        held, skipped = self._held, run.outcome.skipped
-        for _, values in held.step:
+        windows, skipped = self._windows, run.outcome.skipped
+        for _, values in windows.step:
             if isinstance(skipped, Tensor):  # reading it would wait for the device
                 values[2].masked_fill_(skipped, 0)
             elif skipped:
                 values[2] = 0
-            held.waiting_values += max(values[0].numel(), _LEAST_VALUES)
-        held.waiting += held.step
-        held.step = []
-        if held.waiting_values > _MOST_VALUES:
+            windows.pending_values += max(values[0].numel(), _MIN_VALUES)
+        windows.pending += windows.step
+        windows.step = []
+        if windows.pending_values > _MAX_VALUES:
             self._fetch()
 
     @drawbar.hookimpl
     def on_before_metrics(self, run: drawbar.Run) -> None:
         self._fetch()
-        held, interval = self._held, run.config.training.train_log_every_n
-        gathered, held.own = run.gather(attrs.asdict(held.own)), Cells()
+        windows, interval = self._windows, run.config.training.train_log_every_n
+        gathered, windows.own = run.gather(attrs.asdict(windows.own)), Cells()
         if run.rank != 0:
             return
         new = Cells().joined(*(Cells(**each) for each in gathered))
-        held.unlogged, held.unpublished = held.unlogged.joined(new), held.unpublished.joined(new)
+        windows.unlogged, windows.unpublished = windows.unlogged.joined(new), windows.unpublished.joined(new)
         last = run.step == run.total_steps or run.step % interval != 0
         logs, publishes = (last or run.step % (interval * multiple) == 0 for multiple in self.multiples())
         if logs:
-            self._log(run, held.unlogged)
-            held.unlogged = Cells()
+            self._log(run, windows.unlogged)
+            windows.unlogged = Cells()
         if publishes:
-            self._publish(run, held.unpublished)
-            held.unpublished = Cells()
+            self._publish(run, windows.unpublished)
+            windows.unpublished = Cells()
 
     @drawbar.hookimpl
     def on_train_end(self, run: drawbar.Run) -> None:
-        held, self._held = self._held, _Held()  # a later fit() of the same Trainer starts from a checkpoint
+        windows, self._windows = self._windows, _Windows()  # a later fit() of the same Trainer starts from a checkpoint
         if run.finished:  # a hook may have ended the run after its last row
-            self._publish(run, held.unpublished)
+            self._publish(run, windows.unpublished)
 
     def rank_state_dict(self) -> dict[str, Any]:
         self._fetch()
-        parts = {part: attrs.asdict(getattr(self._held, part)) for part in ("own", "unlogged", "unpublished")}
+        parts = {part: attrs.asdict(getattr(self._windows, part)) for part in ("own", "unlogged", "unpublished")}
         return {"format": _FORMAT, "cells": parts}
 
     def load_rank_state_dicts(self, states: Sequence[Mapping[str, Any]]) -> None:
-        self._held = held = _Held()
+        self._windows = windows = _Windows()
         for state in states:
             if state["format"] != _FORMAT:
                 raise drawbar.CheckpointError(f"{self.name} was saved by a newer drawbar-diffusion. Upgrade it.")
             for part, cells in state["cells"].items():
-                setattr(held, part, getattr(held, part).joined(Cells(**cells)))
+                setattr(windows, part, getattr(windows, part).joined(Cells(**cells)))
 
     def _log(self, run: drawbar.Run, window: Cells) -> None:
         for kind, cells in window.by_kind():
             frames = {f"video/frame_{frame}": own for frame, own in cells.by("frame")} if kind == "video" else {}
             for group, members in {kind: cells, **frames}.items():
-                for figure, value in self.figures(members).items():
-                    run.record(f"{self.name}/{group}/{figure}", value)
+                for metric, value in self.metrics(members).items():
+                    run.record(f"{self.name}/{group}/{metric}", value)
 
     def _publish(self, run: drawbar.Run, window: Cells) -> None:
         for kind, cells in window.by_kind():
@@ -127,15 +134,15 @@ class LossWatcher:
                 run.publish(artifact)
 
     def _fetch(self) -> None:
-        held = self._held
-        if not held.waiting:
+        windows = self._windows
+        if not windows.pending:
             return
-        loss, sigma, scored = torch.cat([values.flatten(1) for _, values in held.waiting], 1).cpu().double().numpy()
-        is_video = np.concatenate([np.full(values[0].numel(), int(flag)) for flag, values in held.waiting])
-        frame = np.concatenate([np.indices(values.shape[1:])[1].ravel() for _, values in held.waiting])
+        loss, sigma, scored = torch.cat([values.flatten(1) for _, values in windows.pending], 1).cpu().double().numpy()
+        is_video = np.concatenate([np.full(values[0].numel(), int(flag)) for flag, values in windows.pending])
+        frame = np.concatenate([np.indices(values.shape[1:])[1].ravel() for _, values in windows.pending])
         kept = (scored != 0) & np.isfinite(loss) & ~np.isnan(sigma)
         new = Cells.of(is_video[kept], frame[kept], loss[kept], sigma[kept] if self.reads_sigma else None)
-        held.own, held.waiting, held.waiting_values = held.own.joined(new), [], 0
+        windows.own, windows.pending, windows.pending_values = windows.own.joined(new), [], 0
 
     def _output(self, outputs: Mapping[str, Any], name: str) -> Tensor:
         if not isinstance(value := outputs.get(name), Tensor):

@@ -53,7 +53,7 @@ class Preview:
     _control: drawbar.Field | None = attrs.field(init=False, repr=False)
 
     def bind(self, loss: Any) -> None:
-        """Settle the options whose defaults come from the loss."""
+        """Resolve the options whose defaults come from the loss."""
         if not isinstance(loss, DiffusionLoss):
             raise drawbar.ConfigError("needs the loss `edm` or `rectified_flow`, or a subclass of one")
         scales = self.guidance or (_GUIDANCE if loss.unconditional else (1.0,))

@@ -16,7 +16,7 @@ from drawbar_diffusion.loss_watcher import LossWatcher
 class SigmaLoss(LossWatcher):
     """How the training loss is distributed, for each frame index and against sigma, images and video apart.
 
-    Figures are logged every `log_multiple` log intervals. A heat map, curves and their table are published every
+    Metrics are logged every `log_multiple` log intervals. A heat map, curves and their table are published every
     `plot_multiple`.
     """
 
@@ -29,7 +29,7 @@ class SigmaLoss(LossWatcher):
     def multiples(self) -> tuple[int, int]:
         return self.log_multiple, self.plot_multiple
 
-    def figures(self, cells: Cells) -> dict[str, float]:
+    def metrics(self, cells: Cells) -> dict[str, float]:
         return cells.summary() | cells.sigma_summary()
 
     def artifacts(self, kind: str, cells: Cells, step: int) -> list[drawbar.Artifact]:

@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from drawbar_diffusion.loss_cells import LOSS_BINS_A_DECADE, Cells, Floats, sigma_at
+from drawbar_diffusion.loss_cells import LOSS_BINS_PER_DECADE, Cells, Floats, sigma_at
 
-_MOST_ROWS = 48
+_MAX_ROWS = 48
 
 
 def heat_map(cells: Cells, title: str) -> NDArray[np.uint8]:
@@ -79,11 +79,11 @@ def _lines(cells: Cells) -> tuple[list[float], dict[str, Floats]]:
 def _loss_edges(cells: Cells) -> Floats:
     low, high = cells.lows.min(), cells.highs.max()
     if low <= 0:
-        return np.linspace(low, high if high > low else low + 1, _MOST_ROWS + 1)
+        return np.linspace(low, high if high > low else low + 1, _MAX_ROWS + 1)
     # Each row takes the same number of whole bins, or the picture would have stripes.
-    first, last = np.floor(np.log10([low, high]) * LOSS_BINS_A_DECADE)
-    height = (last - first) // _MOST_ROWS + 1
-    return 10.0 ** (np.arange(first, last + height + 1, height, dtype=np.float64) / LOSS_BINS_A_DECADE)
+    first, last = np.floor(np.log10([low, high]) * LOSS_BINS_PER_DECADE)
+    height = (last - first) // _MAX_ROWS + 1
+    return 10.0 ** (np.arange(first, last + height + 1, height, dtype=np.float64) / LOSS_BINS_PER_DECADE)
 
 
 def _is_wide(values: Floats) -> bool:

@@ -12,7 +12,7 @@ CALLBACKS = {
 }
 PRESETS = {
     "log_sigma_loss": {},
-    # The EMA is another plugin's, so other named weights stand in for it.
+    # The EMA is another plugin's, so other named weights replace it.
     "viz_online_sampling": {"ema": "diffusion_recipe:Halved", "samples_ema": {"weights": "half"}},
 }
 CLIPS = {"model": "diffusion_recipe:Denoiser", "train_data": {"use": "diffusion_recipe:source", "frames": 2}}

@@ -210,7 +210,7 @@ def test_two_callbacks_of_one_name_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("options", "keys", "complaint"),
+    ("options", "keys", "message"),
     [
         ({"weights": "ema"}, {}, "no component offers weights named 'ema'"),
         ({"control": "edge"}, {}, "c0.control: in the batch, there is no field 'edge'. Did you mean 'edges'"),
@@ -225,8 +225,8 @@ def test_two_callbacks_of_one_name_are_refused():
         ({"validation_set": "dev", "batch": "current"}, {}, "validation_set: cannot be given together"),
     ],
 )
-def test_mistakes_show_in_the_first_step(options, keys, complaint):
-    with pytest.raises(drawbar.DrawbarError, match=complaint):
+def test_mistakes_show_in_the_first_step(options, keys, message):
+    with pytest.raises(drawbar.DrawbarError, match=message):
         train(draw(every_n=5000, **options), steps=5000, stop_after=1, **keys)
 
 

@@ -41,7 +41,7 @@ def figures(monkeypatch):
     return drawn
 
 
-def test_every_figure_equals_a_direct_computation():
+def test_every_metric_equals_a_direct_computation():
     fit()
     frame_losses.assert_logged_what_was_seen()
     rows = {row["step"]: row for row in read_metrics("run")}
@@ -57,7 +57,7 @@ def test_every_figure_equals_a_direct_computation():
 @pytest.mark.usefixtures("no_drawing")
 def test_stops_and_early_transfers_change_no_bit(monkeypatch):
     fit("training.save_dir=unbroken")
-    monkeypatch.setattr(loss_watcher, "_MOST_VALUES", 100)
+    monkeypatch.setattr(loss_watcher, "_MAX_VALUES", 100)
     for step in (1, 5, 6, 11, None):
         fit(stop_after=step)
     assert read_metrics("run") == read_metrics("unbroken")

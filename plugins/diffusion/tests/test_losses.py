@@ -155,7 +155,7 @@ def test_half_precision_data_is_scored_in_full(kind):
 
 
 @pytest.mark.parametrize(
-    ("options", "complaint"),
+    ("options", "message"),
     [
         ({"sigma_data": 0}, "sigma_data: must be a finite number above 0"),
         ({"sigma_max": 0.001}, "sigma_max: must be above sigma_min"),
@@ -170,9 +170,9 @@ def test_half_precision_data_is_scored_in_full(kind):
         ({"autoencoder": "vae"}, "loss.autoencoder: `frozen` has no 'vae'"),
     ],
 )
-def test_bad_options_are_named(options, complaint):
+def test_bad_options_are_named(options, message):
     batch = {"data": data(*VIDEOS), "bytes": torch.zeros(IMAGES, dtype=torch.uint8), "words": ["a"] * 5}
-    with pytest.raises(drawbar.ConfigError, match=complaint):
+    with pytest.raises(drawbar.ConfigError, match=message):
         EDM(**options)(Spy(), batch)
 
 

@@ -36,7 +36,7 @@ class Contrastive(OutputLoss):
 
     def __attrs_post_init__(self) -> None:
         if self.views is not None and self.inputs is not None:
-            raise drawbar.ConfigError("cannot stand beside `inputs`: the model is called on each view", "views")
+            raise drawbar.ConfigError("cannot be combined with `inputs`: the model is called on each view", "views")
 
     def __call__(self, model: nn.Module, batch: Any, context: drawbar.LossContext | None = None) -> drawbar.LossResult:
         if self.views is None:

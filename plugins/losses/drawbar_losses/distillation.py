@@ -11,7 +11,15 @@ from torch import Tensor
 import drawbar
 from drawbar_losses.base import Inputs, OutputLoss, any_in_sample, run_model
 from drawbar_losses.classification import one_for_each
-from drawbar_losses.tensors import classes_last, count_samples, pick_tensor, predictions_in, require, spread, widened
+from drawbar_losses.tensors import (
+    broadcast_mask,
+    classes_last,
+    count_samples,
+    pick_tensor,
+    predictions_in,
+    require,
+    widened,
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -44,13 +52,13 @@ class Distillation(OutputLoss):
 
     def score(self, output: Any, batch: Any, context: drawbar.LossContext | None) -> drawbar.LossResult:
         logits = classes_last(predictions_in(output, self.predictions), self.class_dim)
-        taught = self._teach(batch, context)
-        if taught.shape != logits.shape:
-            shapes = f"{list(taught.shape)}, but the model's have {list(logits.shape)}"
+        teacher_logits = self._teacher_logits(batch, context)
+        if teacher_logits.shape != logits.shape:
+            shapes = f"{list(teacher_logits.shape)}, but the model's have {list(logits.shape)}"
             raise drawbar.ConfigError(f"its logits have the shape {shapes}", "loss.teacher")
-        outputs = {"logits": logits, "teacher_logits": taught}
+        outputs = {"logits": logits, "teacher_logits": teacher_logits}
         if (mask := self._mask(batch)) is None:
-            # The batch does not tell how many positions a sample has, so each sample is the mean of its own.
+            # The batch does not say how many positions a sample has, so each sample is the mean of its own.
             weights = logits.new_full(logits.shape[:-1], 1 / logits.shape[1:-1].numel())
         else:
             require(mask >= 0, "distillation: the mask holds a negative weight or NaN")
@@ -58,17 +66,19 @@ class Distillation(OutputLoss):
         if self.targets is not None:
             outputs["targets"] = one_for_each(logits, pick_tensor(batch, self.targets, "targets"))
         unused = (weights == 0).unsqueeze(-1)
-        ours, theirs = ((x.masked_fill(unused, 0.0) / self.temperature).log_softmax(-1) for x in (logits, taught))
+        ours, theirs = (
+            (x.masked_fill(unused, 0.0) / self.temperature).log_softmax(-1) for x in (logits, teacher_logits)
+        )
         # A class that the teacher rules out adds nothing, rather than 0 times infinity.
         divergences = (theirs.exp() * (theirs - ours).masked_fill(theirs == -torch.inf, 0.0)).sum(-1)
         return drawbar.LossResult(
             total=(divergences * weights).sum() * self.temperature**2,
             weight=self.weight_of(batch),
-            metrics={"agreement": ((logits.detach().argmax(-1) == taught.argmax(-1)) * weights).sum()},
+            metrics={"agreement": ((logits.detach().argmax(-1) == teacher_logits.argmax(-1)) * weights).sum()},
             outputs=outputs,
         )
 
-    def _teach(self, batch: Any, context: drawbar.LossContext | None) -> Tensor:
+    def _teacher_logits(self, batch: Any, context: drawbar.LossContext | None) -> Tensor:
         frozen = {} if context is None else context.frozen
         if self.teacher not in frozen:
             raise drawbar.ConfigError(
@@ -88,4 +98,4 @@ class Distillation(OutputLoss):
         if self.targets is None:
             return mask
         counted = widened(pick_tensor(batch, self.targets, "targets").long() != self.ignore_index)
-        return counted if mask is None else counted * spread(mask, counted)
+        return counted if mask is None else counted * broadcast_mask(mask, counted)

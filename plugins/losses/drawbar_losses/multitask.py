@@ -13,13 +13,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 import drawbar
 from drawbar_losses.base import OutputLoss, any_in_sample
 from drawbar_losses.tensors import (
+    broadcast_mask,
     check_factors,
     pick,
     pick_tensor,
     predictions_in,
     require,
     shaped_like,
-    spread,
     widened,
 )
 
@@ -79,7 +79,7 @@ class MultitaskBCE(OutputLoss):
         scored, labels = torch.where(counted, logits, 0.0), torch.where(counted, values.to(logits.dtype), 0.0)
         require(
             (labels >= 0) & (labels <= 1),
-            "multitask_bce: a label lies outside 0 to 1. If it stands for no label, set loss.missing_label to it.",
+            "multitask_bce: a label is outside 0 to 1. If it means a missing label, set loss.missing_label to it.",
         )
         require(weights >= 0, "multitask_bce: a sample weight is negative or NaN")
 
@@ -107,10 +107,10 @@ class MultitaskBCE(OutputLoss):
         if self.missing_label is not None:
             known &= values != self.missing_label
         if self.mask is not None:
-            known &= spread(pick_tensor(batch, self.mask, "mask"), values) != 0
+            known &= broadcast_mask(pick_tensor(batch, self.mask, "mask"), values) != 0
         if self.sample_weights is None:
             return _Labels(tasks, values, known, widened(known))
-        weights = spread(pick_tensor(batch, self.sample_weights, "sample_weights"), values, "sample_weights")
+        weights = broadcast_mask(pick_tensor(batch, self.sample_weights, "sample_weights"), values, "sample_weights")
         return _Labels(tasks, values, known, torch.where(known, widened(weights), 0.0))
 
     def _targets(self, batch: Any) -> tuple[list[str], Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import drawbar
 from drawbar_losses.base import OutputLoss, any_in_sample
-from drawbar_losses.tensors import pick_tensor, predictions_in, require, shaped_like, spread, widened
+from drawbar_losses.tensors import broadcast_mask, pick_tensor, predictions_in, require, shaped_like, widened
 
 
 @attrs.frozen(kw_only=True)
@@ -29,7 +29,7 @@ class MSE(OutputLoss):
         targets = pick_tensor(batch, self.targets, "targets")
         predictions = shaped_like(predictions_in(output, self.predictions), targets)
         return drawbar.LossResult(
-            total=(predictions - targets.to(predictions.dtype)).square().sum(),
+            total=_squared(_errors(predictions, targets)).sum(),
             weight=targets.numel(),
             outputs={"predictions": predictions, "targets": targets},
         )
@@ -57,12 +57,21 @@ class MaskedMSE(OutputLoss):
         if mask.dtype != torch.bool:
             require(mask >= 0, "masked_mse: the mask holds a negative weight or NaN")
         predictions = shaped_like(predictions_in(output, self.predictions), targets)
-        errors = torch.where(mask != 0, predictions - targets.to(predictions.dtype), 0.0)
+        squares = _squared(torch.where(mask != 0, _errors(predictions, targets), 0.0))
         return drawbar.LossResult(
-            total=(errors.square() * mask.to(errors.dtype)).sum(),
+            total=(squares * mask.to(squares.dtype)).sum(),
             weight=widened(mask).sum(),
             outputs={"predictions": predictions, "targets": targets, "mask": mask},
         )
 
     def _mask(self, batch: Any) -> Tensor:
-        return spread(pick_tensor(batch, self.mask, "mask"), pick_tensor(batch, self.targets, "targets"))
+        return broadcast_mask(pick_tensor(batch, self.mask, "mask"), pick_tensor(batch, self.targets, "targets"))
+
+
+def _errors(predictions: Tensor, targets: Tensor) -> Tensor:
+    """In the precision of the predictions. Complex targets keep their imaginary part."""
+    return predictions - targets.to(predictions.dtype.to_complex() if targets.is_complex() else predictions.dtype)
+
+
+def _squared(errors: Tensor) -> Tensor:
+    return errors.real.square() + errors.imag.square() if errors.is_complex() else errors.square()

@@ -1,4 +1,4 @@
-"""Finding tensors in a batch, and fitting their shapes to each other without broadcasting in silence."""
+"""Finding tensors in a batch, and fitting their shapes to each other without broadcasting silently."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def shaped_like(predictions: Tensor, targets: Tensor) -> Tensor:
     return predictions.reshape(targets.shape)
 
 
-def spread(mask: Tensor, targets: Tensor, option: str = "mask") -> Tensor:
+def broadcast_mask(mask: Tensor, targets: Tensor, option: str = "mask") -> Tensor:
     """A mask over leading dimensions covers all that follow, which is not how torch would broadcast it."""
     if mask.shape == (*targets.shape, 1):
         return mask.squeeze(-1)
@@ -85,12 +85,12 @@ def first_tensor(batch: Any) -> Tensor:
     raise drawbar.ConfigError("cannot count the samples of a batch that holds no tensor", "loss")
 
 
-def require(holds: Tensor, complaint: str) -> None:
-    """Refuse data of which `holds` is not true throughout. On CUDA this does not wait for the device."""
-    if holds.is_cuda or torch.compiler.is_compiling():
-        torch._assert_async(holds.all(), complaint)
-    elif not holds.all():
-        raise drawbar.DataError(complaint)
+def require(condition: Tensor, message: str) -> None:
+    """Refuse data of which `condition` is not true throughout. On CUDA this does not wait for the device."""
+    if condition.is_cuda or torch.compiler.is_compiling():
+        torch._assert_async(condition.all(), message)
+    elif not condition.all():
+        raise drawbar.DataError(message)
 
 
 def check_factors(factors: Mapping[str, float], names: Collection[str], what: str, key: str) -> None:

@@ -41,7 +41,7 @@ class WeightedSum:
     def term_weights(self, batch: Any) -> dict[str, Number]:
         weights: dict[str, Number] = {}
         for name, loss in self.terms.items():
-            with _blaming(name):
+            with _errors_under(name):
                 if hasattr(loss, "term_weights"):
                     weights |= {f"{name}/{part}": weight for part, weight in loss.term_weights(batch).items()}
                 else:
@@ -63,7 +63,7 @@ class WeightedSum:
                 metrics[f"{name}/{key}"] = value if isinstance(value, tuple) else (value, result.weight)
             outputs |= {f"{name}/{key}": value for key, value in result.outputs.items()}
         if len(labelled := [result for result in results.values() if "targets" in result.outputs]) == 1:
-            outputs |= labelled[0].outputs  # metrics need not be told the term
+            outputs |= labelled[0].outputs  # so that metrics need no `term` option
         return drawbar.LossResult.from_terms(terms, metrics=metrics, outputs=outputs)
 
     def _results(
@@ -72,12 +72,12 @@ class WeightedSum:
         sharing = {name: loss for name, loss in self.terms.items() if isinstance(loss, OutputLoss) and _shares(loss)}
         used = {}
         for name, shared in sharing.items():
-            with _blaming(name):
+            with _errors_under(name):
                 used[name] = shared.used_samples(batch)
         passes: dict[str, Any] = {}
         results = {}
         for name, loss in self.terms.items():
-            with _blaming(name):
+            with _errors_under(name):
                 if name not in sharing:
                     results[name] = _run(loss, model, batch, context)
                     continue
@@ -127,8 +127,8 @@ def _weight_of(loss: Any, batch: Any) -> Number:
 
 
 def _run(loss: Any, model: nn.Module, batch: Any, context: drawbar.LossContext | None) -> drawbar.LossResult:
-    """Call any loss, and hold it to the weight that the step was told of."""
-    with _placed(loss, batch, context) if isinstance(loss, nn.Module) else nullcontext():
+    """Call any loss, and check its weight against the one that it declared."""
+    with _on_device_and_in_mode(loss, batch, context) if isinstance(loss, nn.Module) else nullcontext():
         result = loss(model, batch, context=context) if "context" in _signature(loss).parameters else loss(model, batch)
     total = result.total if isinstance(result, drawbar.LossResult) else result
     if not isinstance(total, Tensor) or total.numel() != 1:
@@ -137,11 +137,11 @@ def _run(loss: Any, model: nn.Module, batch: Any, context: drawbar.LossContext |
     if not isinstance(result, drawbar.LossResult):
         result = drawbar.LossResult.from_mean(total, weight=_weight_of(loss, batch))
     elif not result.terms:
-        given, told = float(result.weight), float(_weight_of(loss, batch))
-        if abs(given - told) > 1e-4 * abs(told):
+        given, declared = float(result.weight), float(_weight_of(loss, batch))
+        if abs(given - declared) > 1e-4 * abs(declared):
             source = "its weight_of(batch) gave" if hasattr(loss, "weight_of") else "the number of samples is"
             raise drawbar.ConfigError(
-                f"has the weight {given:g}, but {source} {told:g}. A term's denominator must be known before the "
+                f"has the weight {given:g}, but {source} {declared:g}. A term's denominator must be known before the "
                 "forward pass: give the loss an attribute weight_of(batch) that returns its weight.",
                 "loss",
             )
@@ -153,7 +153,7 @@ def _run(loss: Any, model: nn.Module, batch: Any, context: drawbar.LossContext |
 
 
 @contextmanager
-def _placed(loss: nn.Module, batch: Any, context: drawbar.LossContext | None) -> Iterator[None]:
+def _on_device_and_in_mode(loss: nn.Module, batch: Any, context: drawbar.LossContext | None) -> Iterator[None]:
     """What Drawbar does for a loss that is a module: it is on the device, and in eval mode during an evaluation."""
     loss.to(first_tensor(batch).device)
     modes = {module: module.training for module in loss.modules()}
@@ -167,8 +167,8 @@ def _placed(loss: nn.Module, batch: Any, context: drawbar.LossContext | None) ->
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    """A loss speaks of its options as `loss.OPTION`, which here lie further down."""
+def _errors_under(name: str) -> Iterator[None]:
+    """A loss names its options `loss.OPTION`, which here are under `loss.terms.NAME`."""
     try:
         yield
     except drawbar.ConfigError as error:

@@ -103,7 +103,7 @@ def test_terms_with_the_same_inputs_share_a_forward_pass():
     assert "targets" not in result.outputs
 
 
-def test_the_only_term_with_targets_speaks_for_the_sum():
+def test_the_only_term_with_targets_gives_the_outputs_of_the_sum():
     loss = WeightedSum(terms={"small": lambda model, batch: batch[0].square().mean(), "main": MultitaskBCE()})
     batch = torch.randn(4, 2), torch.ones(4, 2)
     result = loss(same, batch)
@@ -129,11 +129,11 @@ def counts_values(model, batch):
     return drawbar.LossResult(total=batch[0].sum(), weight=batch[0].numel())
 
 
-def lies(model, batch):
+def wrong_weight(model, batch):
     return counts_values(model, batch)
 
 
-lies.weight_of = lambda batch: 5
+wrong_weight.weight_of = lambda batch: 5
 ROWS = torch.ones(4, 3)
 
 
@@ -143,7 +143,7 @@ ROWS = torch.ones(4, 3)
         (lambda: Contrastive(), "loss: the model returns one tensor"),
         (lambda: Contrastive(views=(0, 1)), r"loss: .*\[4, features\], not \[4, 3\] and \[4, 2\]"),
         (lambda: Contrastive(views=(0, 7)), "loss.views: in the batch"),
-        (lambda: Contrastive(views=(0, 1), inputs=0), "views: cannot stand beside `inputs`"),
+        (lambda: Contrastive(views=(0, 1), inputs=0), "views: cannot be combined with `inputs`"),
         (lambda: Distillation(teacher="teachr"), "loss.teacher: .*under `frozen`. Did you mean 'teacher'"),
         (lambda: Distillation(teacher_inputs=1), r"loss.teacher: its logits have the shape \[4, 2\]"),
         (lambda: Distillation(mask=1), "do not fit a mask"),
@@ -158,7 +158,7 @@ ROWS = torch.ones(4, 3)
         (lambda: WeightedSum(terms={"a": WeightedSum(terms={"b": MSE()})}), "loss.terms.a.terms.b: the predictions"),
         (lambda: WeightedSum(terms={"a": lambda model, batch: batch[0]}), r"loss.terms.a: .*shape \[4, 3\]"),
         (lambda: WeightedSum(terms={"a": counts_values}), "loss.terms.a: has the weight 12, .*samples is 4.*weight_of"),
-        (lambda: WeightedSum(terms={"a": lies}), r"has the weight 12, but its weight_of\(batch\) gave 5"),
+        (lambda: WeightedSum(terms={"a": wrong_weight}), r"has the weight 12, but its weight_of\(batch\) gave 5"),
     ],
 )
 def test_mistakes_name_their_option(make, message):

@@ -38,7 +38,7 @@ def test_mse(ours, theirs):
 
 @pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 4), (4, 4, 1)])
 @pytest.mark.parametrize("boolean", [True, False])
-def test_masked_mse_spreads_a_mask_over_later_dimensions(shape, boolean):
+def test_masked_mse_broadcasts_a_mask_over_later_dimensions(shape, boolean):
     x, y, mask = random(4, 4), random(4, 4).detach(), torch.rand(shape)
     mask[0] = 0
     mask = mask > 0.1 if boolean else mask
@@ -85,8 +85,8 @@ def test_nan_beside_an_ignored_class_changes_neither_loss_nor_gradient():
     linear, x, targets = nn.Linear(3, 4).double(), random(5, 3).detach(), torch.tensor([-100, -100, 0, 3, 1])
     expected = functional.cross_entropy(linear(x[2:].clone()), targets[2:], label_smoothing=0.1)
     x[0] = math.nan
-    spoilt = torch.tensor([0, math.nan, 0, 0, 0])[:, None]
-    result = CrossEntropy(label_smoothing=0.1)(lambda x: linear(x) + spoilt, (x, targets))
+    non_finite = torch.tensor([0, math.nan, 0, 0, 0])[:, None]
+    result = CrossEntropy(label_smoothing=0.1)(lambda x: linear(x) + non_finite, (x, targets))
     assert_same_loss(result, expected, list(linear.parameters()))
 
 
@@ -157,3 +157,11 @@ ROWS, CLASSES = torch.ones(4, 3), torch.tensor([0, 1, 2, 0])
 def test_mistakes_name_their_cause(loss, batch, message):
     with pytest.raises((drawbar.ConfigError, drawbar.DataError), match=message):
         loss(same, batch)
+
+
+@pytest.mark.parametrize("loss", [MSE(), MaskedMSE()])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_a_complex_error_counts_by_its_magnitude(loss, dtype):
+    predictions, targets = torch.randn(5, 2, dtype=dtype, requires_grad=True), torch.randn(5, 2, dtype=torch.complex128)
+    result = loss(same, (predictions, targets, torch.ones(5, dtype=torch.bool)))
+    assert_same_loss(result, (predictions - targets).abs().square().mean(), predictions)

@@ -32,7 +32,7 @@ def test_weights_and_logged_loss_equal_a_plain_loop(name, accumulation):
 
 
 def test_the_terms_of_a_sum_are_logged_apart():
-    figures = drawbar.Trainer(**config("weighted_sum", gradient_accumulation=3, save_dir="run")).evaluate(
+    metrics = drawbar.Trainer(**config("weighted_sum", gradient_accumulation=3, save_dir="run")).evaluate(
         checkpoint="none"
     )
     plain = {name: loss.item() for name, loss in plain_losses(network(), table()).items()}
@@ -43,13 +43,13 @@ def test_the_terms_of_a_sum_are_logged_apart():
         "loss/l1": 2 * plain["l1"],
         "unweighted/l1": plain["l1"],
     }
-    assert {key: figures[f"eval/dev/{key}"] for key in expected} == pytest.approx(expected, abs=1e-12)
-    tasks = [figures[f"eval/dev/loss/multitask_bce/{task}"] for task in "abc"]
+    assert {key: metrics[f"eval/dev/{key}"] for key in expected} == pytest.approx(expected, abs=1e-12)
+    tasks = [metrics[f"eval/dev/loss/multitask_bce/{task}"] for task in "abc"]
     assert sum(tasks) == pytest.approx(plain["multitask_bce"] / 4, abs=1e-12)
-    assert "eval/dev/cross_entropy/accuracy" in figures
+    assert "eval/dev/cross_entropy/accuracy" in metrics
 
 
-def test_a_sum_compiles_to_the_same_figure():
+def test_a_sum_compiles_to_the_same_value():
     terms = {"a": Contrastive(views=("inputs", "view"), temperature=0.5), "b": MaskedMSE(targets="sparse")}
     loss, model = WeightedSum(terms=terms), network()
     total = torch.compile(lambda batch: loss(model, batch).total, backend="eager")(table())

@@ -13,7 +13,7 @@ import numpy as np
 from attrs.validators import ge, gt, le, lt
 
 import drawbar
-from drawbar_mixers.dealing import Integers
+from drawbar_mixers.allocation import Integers
 from drawbar_mixers.proportional import Proportional
 from drawbar_mixers.weights import Floats, check_known, shares_of
 
@@ -30,7 +30,7 @@ class _History:
     evaluated_at: list[int] = attrs.Factory(list)
     scores: list[dict[str, float]] = attrs.Factory(list)
 
-    def note(self, step: int, source: str, score: float) -> None:
+    def record(self, step: int, source: str, score: float) -> None:
         if step not in self.evaluated_at[-1:]:
             self.evaluated_at.append(step)
             self.scores.append(dict(self.scores[-1]) if self.scores else {})
@@ -62,7 +62,7 @@ class Adaptive(Proportional):
         self._history.steps_done = run.step
         given = run.config.validation_data
         named = isinstance(given, Mapping) and "use" not in given
-        offered = [name for name, entry in given.items() if entry is not None] if named else ["main"] * bool(given)
+        offered = [name for name, entry in (given if named else {"main": given}).items() if entry is not None]
         for source, name in self._sets().items():
             if name not in offered:
                 message = f"there is no validation set '{name}' to score this source. {drawbar.suggest(name, offered)}"
@@ -80,7 +80,7 @@ class Adaptive(Proportional):
             return
         for source in (source for source, scored_by in self._sets().items() if scored_by == name):
             if (score := self._score(name, metrics)) is not None:
-                self._history.note(run.step, source, score)
+                self._history.record(run.step, source, score)
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": _STATE_FORMAT, "history": attrs.asdict(self._history)}
@@ -101,7 +101,7 @@ class Adaptive(Proportional):
             raise drawbar.ConfigError(f"the validation set '{name}' gives no '{self.metric}'. {advice}", "metric")
         score = metrics[self.metric]
         if "incomplete" in metrics or not math.isfinite(score):
-            _log.warning("mixer: eval/%s/%s is incomplete or not finite, so it is passed over.", name, self.metric)
+            _log.warning("mixer: eval/%s/%s is incomplete or not finite, so it is ignored.", name, self.metric)
             return None
         if score < 0:
             raise drawbar.ConfigError(f"eval/{name}/{self.metric} is {score:g}, but must not be negative", "metric")

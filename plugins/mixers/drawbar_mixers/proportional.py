@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 import drawbar
-from drawbar_mixers.dealing import Dealer, Integers
+from drawbar_mixers.allocation import Allocator, Integers
 from drawbar_mixers.weights import Floats
 
 _STEPS_AT_ONCE = 2**13
@@ -24,42 +24,44 @@ class Proportional(abc.ABC):
 
     _names: list[str] = attrs.field(init=False, repr=False)
     _given: Floats = attrs.field(init=False, repr=False)
-    _dealer: Dealer = attrs.field(init=False, repr=False)
+    _allocator: Allocator = attrs.field(init=False, repr=False)
 
     def bind(self, sizes: Mapping[str, int | None], seed: int) -> None:
         given = self._given_shares(sizes)
         # Sorted, so that the order in which a config lists its sources does not matter.
         object.__setattr__(self, "_names", sorted(sizes))
         object.__setattr__(self, "_given", given)
-        object.__setattr__(self, "_dealer", Dealer(given.mean(axis=1)))
+        object.__setattr__(self, "_allocator", Allocator(given.mean(axis=1)))
 
     def choose(self, step: int, size: int, carry: list[int] | None) -> drawbar.MixerChoice | None:
         if not self._is_decided(step):
             return None
-        owed = list(carry or self._dealer.start())
+        remainders = list(carry or self._allocator.start())
         slots = np.ones(size if self.per == "sample" else 1, np.int64)
         chosen = np.empty(len(slots), object)
-        for source, rows, _ in self._dealer.deal(slots, self._shares(np.array([step])), owed):
+        for source, rows, _ in self._allocator.allocate(slots, self._shares(np.array([step])), remainders):
             chosen[rows] = self._names[source]
-        return drawbar.MixerChoice(chosen.tolist() if self.per == "sample" else chosen[0], owed)
+        return drawbar.MixerChoice(chosen.tolist() if self.per == "sample" else chosen[0], remainders)
 
     def tally(self, steps: range, size: int, carry: list[int] | None) -> tuple[dict[str, int], list[int]] | None:
         if not self._is_decided(steps[-1]):
             return None
-        owed, counts = list(carry or self._dealer.start()), dict.fromkeys(self._names, 0)
-        draws_a_step = size if self.per == "sample" else 1
+        remainders, counts = list(carry or self._allocator.start()), dict.fromkeys(self._names, 0)
+        draws_per_step = size if self.per == "sample" else 1
         for first in steps[::_STEPS_AT_ONCE]:
             some = np.arange(first, min(first + _STEPS_AT_ONCE, steps.stop))
-            for source, _, draws in self._dealer.deal(np.full(len(some), draws_a_step), self._shares(some), owed):
-                counts[self._names[source]] += int(draws.sum()) * size // draws_a_step
-        return counts, owed
+            for source, _, draws in self._allocator.allocate(
+                np.full(len(some), draws_per_step), self._shares(some), remainders
+            ):
+                counts[self._names[source]] += int(draws.sum()) * size // draws_per_step
+        return counts, remainders
 
     @abc.abstractmethod
     def _given_shares(self, sizes: Mapping[str, int | None]) -> Floats:
-        """Check the options. Returns a line for each source by sorted name, and a column for each set of weights."""
+        """Check the options. Returns a row for each source by sorted name, and a column for each set of weights."""
 
     def _shares(self, steps: Integers) -> Floats:
-        """A line for each source, with one column or one for each step."""
+        """A row for each source, with one column or one for each step."""
         return self._given
 
     def _is_decided(self, step: int) -> bool:

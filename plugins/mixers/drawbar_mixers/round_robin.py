@@ -39,10 +39,10 @@ class RoundRobin:
         return drawbar.MixerChoice(names if self.per == "sample" else names[0], after)
 
     def tally(self, steps: range, size: int, carry: Carry | None) -> tuple[dict[str, int], Carry]:
-        turns_a_step = size if self.per == "sample" else 1
-        order, first, after = self._take(len(steps) * turns_a_step, carry)
+        turns_per_step = size if self.per == "sample" else 1
+        order, first, after = self._take(len(steps) * turns_per_step, carry)
         before, until = self._served(order, first), self._served(order, after["turn"])
-        return {name: (until[name] - before[name]) * size // turns_a_step for name in order}, after
+        return {name: (until[name] - before[name]) * size // turns_per_step for name in order}, after
 
     def _take(self, count: int, carry: Carry | None) -> tuple[list[str], int, Carry]:
         """The order is carried, since a resume does not notice that a config's keys were rearranged."""

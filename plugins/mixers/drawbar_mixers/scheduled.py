@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 import drawbar
-from drawbar_mixers.dealing import Integers
+from drawbar_mixers.allocation import Integers
 from drawbar_mixers.proportional import Proportional
 from drawbar_mixers.weights import Floats, shares_of
 

@@ -72,7 +72,7 @@ def test_a_score_that_is_not_finite_leaves_the_last_one_in_force(caplog):
     assert "eval/a/loss is incomplete or not finite" in caplog.text
 
 
-def test_an_evaluation_that_timed_out_is_passed_over(project):
+def test_an_evaluation_that_timed_out_is_ignored(project):
     metrics = project("{use: adaptive, lag: 1}").fit("training.eval_timeout_in_s=1e-9").metrics
     assert (metrics["eval/a/incomplete"], metrics["train/source/a/share"]) == (1, 0.5)
 

@@ -162,7 +162,7 @@ NEW_SOURCE = "train_data.c={use: 'mixed_recipe:points', size: 7}"
     ],
     ids=["weights", "new source", "removed source", "other mixer"],
 )
-def test_after_an_accepted_change_each_source_goes_on_from_where_it_was(project, changes, weights, per):
+def test_after_an_accepted_change_each_source_continues_from_where_it_was(project, changes, weights, per):
     project = project(WEIGHTED)
     project.fit(per, stop_after=9)
     with pytest.raises(drawbar.ConfigError, match="--accept-changes"):

@@ -36,7 +36,7 @@ def draws(mixer, steps, size=1):
     return np.array(chosen)
 
 
-def worst_stretch(chosen, shares):
+def worst_interval(chosen, shares):
     """The greatest gap between a source's count and its share, over all stretches."""
     return max(np.ptp(np.cumsum(np.append(0, (chosen == name) - share))) for name, share in shares.items())
 
@@ -47,11 +47,11 @@ def normalised(weights):
 
 @quick
 @given(weight_lists, pers)
-def test_counts_track_the_weights_over_any_stretch(weights, per):
+def test_counts_track_the_weights_over_any_interval(weights, per):
     weights = named(weights)
     mixer = bound(Weighted(weights=weights, per=per), list(weights))
     chosen = draws(mixer, 400) if per == "step" else draws(mixer, 20, 997)
-    assert worst_stretch(chosen, normalised(weights)) < (1 if len(weights) <= 2 else 3.4)
+    assert worst_interval(chosen, normalised(weights)) < (1 if len(weights) <= 2 else 3.4)
     assert all(weights[name] for name in set(chosen))
 
 
@@ -63,7 +63,7 @@ def test_counts_track_the_weights_over_any_stretch(weights, per):
 def test_the_error_does_not_grow_with_the_number_of_sources(weights):
     weights = named(weights)
     chosen = draws(bound(Weighted(weights=weights, per="sample"), list(weights)), 5, 10_000)
-    assert worst_stretch(chosen, normalised(weights)) < 3.4
+    assert worst_interval(chosen, normalised(weights)) < 3.4
 
 
 @pytest.mark.parametrize(("per", "steps", "size"), [("step", 30_000, 64), ("sample", 300, 100)])
@@ -109,7 +109,7 @@ def test_round_robin_keeps_its_order_when_the_config_is_rearranged():
 )
 def test_temperature_goes_by_size(options, expected):
     mixer = bound(Temperature(per="sample", **options), {"a": 100, "b": 900, "c": 1600})
-    assert worst_stretch(draws(mixer, 10, 500), normalised(expected)) < 2
+    assert worst_interval(draws(mixer, 10, 500), normalised(expected)) < 2
 
 
 @pytest.mark.parametrize(("per", "size"), [("step", 1), ("sample", 7)])
@@ -117,7 +117,7 @@ def test_scheduled_shares_move_in_a_straight_line(per, size):
     points = {600: {"a": 0, "b": 10, "c": 30}, 100: {"a": 1, "b": 0, "c": 0}}
     chosen = draws(bound(Scheduled(weights=points, per=per), "abc"), 800, size)
     moved = np.clip((np.arange(800) - 100) / 500, 0, 1).repeat(size)
-    assert worst_stretch(chosen, {"a": 1 - moved, "b": moved / 4, "c": moved * 3 / 4}) < 3
+    assert worst_interval(chosen, {"a": 1 - moved, "b": moved / 4, "c": moved * 3 / 4}) < 3
     assert set(chosen[: 101 * size]) == {"a"}
     assert "a" not in chosen[600 * size :]
 
@@ -136,7 +136,7 @@ def test_scheduled_counts_track_any_schedule(points):
         name: np.interp(np.arange(len(chosen)) // 5, list(points), [normalised(w)[name] for w in points.values()])
         for name in points[0]
     }
-    assert worst_stretch(chosen, shares) < 5
+    assert worst_interval(chosen, shares) < 5
 
 
 def adaptive_with_history(per):
