@@ -1,4 +1,4 @@
-"""The callbacks on real ranks, against a plain torch loop and each rank's own step_log."""
+"""The callbacks on real ranks, against a plain torch loop and each rank's own step log."""
 
 import json
 from collections import defaultdict
@@ -250,7 +250,7 @@ def test_all_ranks_have_the_same_averaged_batch_norm_statistics(backend):
         "training": {"save_dir": "run", "num_train_steps": 4, "global_batch_size": 12},
     }
     Path("run.json").write_text(json.dumps(config))
-    on_ranks(2, "run", "run.json")
+    on_ranks(2, "run", "run.json", env=ENV)
     assert Path("means.0").read_text() == Path("means.1").read_text()
     rows = torch.tensor([json.loads(line) for line in Path("means.0").read_text().splitlines()], dtype=torch.float64)
     live, averaged = rows.unbind(1)

@@ -173,7 +173,7 @@ def _recording_loads(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     written: dict[str, Tensor] = {}
     with ExitStack() as hooks:
         for module in model.modules():
-            hooks.enter_context(module.register_load_state_dict_pre_hook(record))  # type: ignore[no-untyped-call]
+            hooks.enter_context(module.register_load_state_dict_pre_hook(record))
         yield written
     state = model.state_dict(keep_vars=True).items()
     written.update((name, value) for name, value in state if isinstance(value, Tensor) and id(value) not in untouched)

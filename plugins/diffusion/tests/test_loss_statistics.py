@@ -140,7 +140,7 @@ def test_memory_does_not_grow_with_a_window_that_never_closes():
         loss, sigma = 1 + 9 * torch.rand(2, 50_000, 2, generator=generator)
         callback.on_batch_end(SimpleNamespace(outputs={"frame_loss": loss, "sigma": sigma, "is_video": True}))
         callback.on_step_end(SimpleNamespace(outcome=SimpleNamespace(skipped=False)))
-        assert sum(values[0].numel() for _, values in callback._held.waiting) <= 1_000_000
+        assert sum(values[0].numel() for _, values in callback._windows.pending) <= 1_000_000
     cells = Cells(**callback.rank_state_dict()["cells"]["own"])
     assert cells.count == 3_000_000
     assert len(cells) <= 2 * 9 * 101  # frames, and the bins of a decade of sigma and of loss

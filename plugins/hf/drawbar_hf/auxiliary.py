@@ -109,7 +109,7 @@ def _row_numbers(inputs: Mapping[str, Tensor]) -> Tensor:
 
 def _sum_by_row(values: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
     if not _is_packed(inputs):
-        return values.unflatten(0, inputs["input_ids"].shape).sum(1)
+        return torch.unflatten(values, 0, inputs["input_ids"].shape).sum(1)
     # As many rows as tokens, most of them empty: counting them would make the host wait for the device.
     return torch.zeros_like(values).index_add(0, _row_numbers(inputs), values)
 

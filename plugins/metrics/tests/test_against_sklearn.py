@@ -86,7 +86,7 @@ def test_by_task_and_stratum(score, ranking, name, scale):
 def test_batch_size_order_and_ranks_change_nothing(score, ranking, name, monkeypatch):
     make = partial(BINARY[name][0], stratum="country")
     whole = score(make, *ranking)
-    monkeypatch.setattr("drawbar_metrics.summarized._MAX_WAITING", 100)
+    monkeypatch.setattr("drawbar_metrics.summarized._MAX_PENDING", 100)
     for size, ranks, seed in [(1, 1, 1), (7, 1, None), (64, 2, 2), (299, 3, 3)]:  # the last leaves a rank idle
         values = score(make, *ranking, size=size, ranks=ranks, seed=seed)
         assert list(values) == list(whole)

@@ -167,7 +167,7 @@ def test_with_a_resolution_memory_stops_growing():
             outputs = {"logits": torch.rand(50_000), "targets": torch.rand(50_000) < 0.5}
             metric.update({}, drawbar.LossResult(total=tensor(0.0), weight=1, outputs=outputs))
         sizes = [table.nbytes for table in metric._states[""][""]]
-        assert not metric._waiting
+        assert not metric._pending
         return sum(sizes)
 
     torch.manual_seed(0)
