@@ -41,7 +41,7 @@ def figures(monkeypatch):
     return drawn
 
 
-def test_every_figure_equals_a_direct_computation():
+def test_every_metric_equals_a_direct_computation():
     fit()
     frame_losses.assert_logged_what_was_seen()
     rows = {row["step"]: row for row in read_metrics("run")}
@@ -57,7 +57,7 @@ def test_every_figure_equals_a_direct_computation():
 @pytest.mark.usefixtures("no_drawing")
 def test_stops_and_early_transfers_change_no_bit(monkeypatch):
     fit("training.save_dir=unbroken")
-    monkeypatch.setattr(loss_watcher, "_MOST_VALUES", 100)
+    monkeypatch.setattr(loss_watcher, "_MAX_VALUES", 100)
     for step in (1, 5, 6, 11, None):
         fit(stop_after=step)
     assert read_metrics("run") == read_metrics("unbroken")
@@ -140,7 +140,7 @@ def test_memory_does_not_grow_with_a_window_that_never_closes():
         loss, sigma = 1 + 9 * torch.rand(2, 50_000, 2, generator=generator)
         callback.on_batch_end(SimpleNamespace(outputs={"frame_loss": loss, "sigma": sigma, "is_video": True}))
         callback.on_step_end(SimpleNamespace(outcome=SimpleNamespace(skipped=False)))
-        assert sum(values[0].numel() for _, values in callback._held.waiting) <= 1_000_000
+        assert sum(values[0].numel() for _, values in callback._windows.pending) <= 1_000_000
     cells = Cells(**callback.rank_state_dict()["cells"]["own"])
     assert cells.count == 3_000_000
     assert len(cells) <= 2 * 9 * 101  # frames, and the bins of a decade of sigma and of loss
