@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -13,18 +13,29 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
-_HASHED_AT_ONCE = 1024
+_HASHED_AT_ONCE = 64
 
 
 @attrs.frozen
 class Ragged:
-    """Lists of numbers that differ in length."""
+    """Lists of numbers that differ in length or are missing, at this depth or further in."""
 
-    items: NDArray[Any]
+    items: NDArray[Any] | Ragged
     offsets: Indices
+    missing: NDArray[np.bool_]
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> Any:
+        """A new array; a list where the inner lists form none; or None."""
+        start, end = self.offsets[row : row + 2]
+        if self.missing[row]:
+            return None
+        if isinstance(self.items, np.ndarray):
+            return self.items[start:end].copy()
+        inner = [self.items[item] for item in range(start, end)]
+        return np.stack(inner) if can_stack(inner) else inner
 
 
 Values: TypeAlias = NDArray[Any] | Ragged | pa.Array
@@ -37,8 +48,12 @@ def take(values: Values, rows: Indices) -> Taken:
     if isinstance(values, np.ndarray):
         return values[rows]
     if isinstance(values, Ragged):
-        return [values.items[values.offsets[row] : values.offsets[row + 1]].copy() for row in rows]
-    return list(values.take(rows).to_pylist())
+        return [values[row] for row in rows]
+    return _python_values(values.take(rows))
+
+
+def can_stack(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, np.ndarray) for value in values) and len({value.shape for value in values}) == 1
 
 
 def join(pieces: Sequence[Taken], order: Indices) -> Taken:
@@ -68,12 +83,16 @@ def digest(blocks: Sequence[Block], name: str) -> str:
         if isinstance(values, np.ndarray):
             content.update(np.ascontiguousarray(values).data)
             shapes.update(np.full(len(values), np.prod(values.shape[1:]), np.int64).data)
-        elif isinstance(values, Ragged):
+        elif isinstance(values, Ragged) and (isinstance(values.items, Ragged) or values.missing.any()):
+            content.update(digest([{name: values.items}], name).encode())
+            shapes.update(np.where(values.missing, -1, np.diff(values.offsets)).data)
+        elif isinstance(values, Ragged) and isinstance(values.items, np.ndarray):
             content.update(np.ascontiguousarray(values.items).data)
             shapes.update((np.diff(values.offsets) * np.prod(values.items.shape[1:], dtype=np.int64)).data)
         else:
-            for value in _python_values(values):
-                content.update(ascii(value).encode())
+            for start in range(0, len(values), _HASHED_AT_ONCE):
+                for value in _python_values(values[start : start + _HASHED_AT_ONCE]):
+                    content.update(ascii(value).encode())
     return hashlib.sha256(content.digest() + shapes.digest()).hexdigest()
 
 
@@ -81,6 +100,5 @@ def _form(values: Values) -> object:
     return values.shape[1:] if isinstance(values, np.ndarray) else getattr(values, "type", None)
 
 
-def _python_values(array: pa.Array) -> Iterator[Any]:
-    for start in range(0, len(array), _HASHED_AT_ONCE):
-        yield from array.slice(start, _HASHED_AT_ONCE).to_pylist()
+def _python_values(array: pa.Array) -> list[Any]:
+    return list((array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array).to_pylist())

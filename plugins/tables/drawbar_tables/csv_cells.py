@@ -1,4 +1,4 @@
-"""What the cells of a CSV file mean. Where they could mean two things, it says so and does not choose."""
+"""Parses the cells of a CSV file. An ambiguous cell is an error."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import drawbar
-from drawbar_tables.csv_layout import CsvOptions
+from drawbar_tables.options import ReadOptions
 from drawbar_tables.selection import Field
 
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none"]
@@ -33,7 +33,7 @@ class Cells:
     """The columns of one file, as text."""
 
     def __init__(
-        self, columns: Mapping[str, pa.ChunkedArray], delimiter: str, options: CsvOptions, locate: Callable[[int], str]
+        self, columns: Mapping[str, pa.ChunkedArray], delimiter: str, options: ReadOptions, locate: Callable[[int], str]
     ) -> None:
         self._columns, self._delimiter, self._options, self._locate = columns, delimiter, options, locate
         self._missing = pa.array([*_MISSING, *(word.strip().lower() for word in options.missing)])
@@ -58,7 +58,7 @@ class Cells:
         return pc.utf8_trim_whitespace(self._columns[column])
 
     def _plain_numbers(self, column: str, field: Field) -> pa.ChunkedArray | None:
-        """The quick way for numbers as programs write them."""
+        """The fast path for numbers as programs write them."""
         cells = self._columns[column]
         if _all(_matches(cells, _PLAIN_WHOLE)) and not (field.type or "").startswith("float"):
             return cells.cast(pa.int64())
@@ -116,7 +116,7 @@ class Cells:
         return {mark for cells in numeric for mark in _marks_in(cells)}
 
     def _not_a_number(self, row: int, column: str, field: Field) -> drawbar.DataError:
-        advice = "Correct it, or list it in `missing` if it stands for no value."
+        advice = "Correct it, or list it in `missing` if it means no value."
         if _all(_matches(self._present(column).slice(row, 1), _NUMBER_WITH_UNIT)):
             advice = "Save the column as plain numbers, without units, and with a minus sign in front."
         elif row == 0:

@@ -1,72 +1,67 @@
 """Finds the table in a CSV file: its delimiter, its header and its rows.
 
-Python's parser is used, as Arrow's takes an unclosed quote for a long value and does not tell the line of a row.
+Python's parser is used, as Arrow's takes an unclosed quote for a long value and does not report the line of a row.
 """
 
 from __future__ import annotations
 
 import csv
-import io
 import logging
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Literal, NamedTuple
-
-import attrs
+from typing import NamedTuple
 
 import drawbar
+from drawbar_tables.files import DataFile
+from drawbar_tables.options import ReadOptions
 
 _DELIMITERS = "\t;|,"  # where two fit as well, the one that is rarer inside values wins
 _SNIFFED_ROWS = 100
+_SNIFFED_LINES = 5000
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|\.\d+)([eE][-+]?\d+)?")
 
 _log = logging.getLogger("drawbar.tables")
 
 
-@attrs.frozen
-class CsvOptions:
-    delimiter: str | None = None
-    decimal: Literal[".", ","] | None = None
-    quoting: bool = True
-    names: Sequence[str] | None = None
-    skip_lines: int | None = attrs.field(default=None, validator=attrs.validators.optional(attrs.validators.ge(0)))
-    skip_last_rows: int | None = attrs.field(default=None, validator=attrs.validators.optional(attrs.validators.ge(0)))
-    missing: Sequence[str] = ()
-
-    def __attrs_post_init__(self) -> None:
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise drawbar.ConfigError('must be one character; a tab is "\\t", in double quotes', "delimiter")
-
-
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    last_line: int = 0
 
     def filled(self) -> set[int]:
         return {place for place, cell in enumerate(self.cells) if cell.strip()}
 
 
 class Layout:
-    """`names` has a name for each column that has one or holds values. `rows` can be gone through once."""
+    """`names` has a name for each column that has one or holds values. `rows` can be iterated once.
 
-    def __init__(self, text: io.TextIOWrapper, url: str, options: CsvOptions) -> None:
-        self._text, self._url, self._options = text, url, options
-        self._skipped = options.skip_lines or 0
-        declared = re.fullmatch(r'"?sep=(.)"?\s*', text.readline())
-        self._skipped = max(self._skipped, int(bool(declared)))
-        self.delimiter = options.delimiter or (declared[1] if declared else max(_DELIMITERS[::-1], key=self._fit))
-        self._rows = self._parse(self.delimiter)
+    With `keep_spaces`, a space after the delimiter is part of the value, unless the header has such spaces too.
+    """
+
+    def __init__(self, file: DataFile, options: ReadOptions, keep_spaces: bool = False) -> None:
+        csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
+        self._file, self._options, lines = file, options, file.lines(options.encoding)
+        self._first_lines = list(islice(lines, _SNIFFED_LINES))
+        declared = re.fullmatch(r'"?sep=(.)"?\s*', "".join(self._first_lines[:1]))
+        self._skipped = max(options.skip_lines or 0, 1 if declared else 0)
+        candidates = _DELIMITERS if file.suffix == "tsv" else _DELIMITERS[::-1]
+        self.delimiter = options.delimiter or (declared[1] if declared else max(candidates, key=self._fit))
+        is_padded = f"{self.delimiter} " in "".join(self._first_lines[self._skipped :][:1]) and not options.names
+        self._rows = self._parse(chain(self._first_lines, lines), self.delimiter, is_padded or not keep_spaces)
         self._head = list(islice((row for row in self._rows if row.cells), _SNIFFED_ROWS))
         self._header = Row(0, list(options.names)) if options.names else self._take_header()
+        self._numeric = _numeric_places([row for row in self._head if not self._repeats_header(row)])
         used = self._header.filled().union(*(row.filled() for row in self._head))
         self.places = sorted(place for place in used if place < len(self._header.cells))
         self.names = [self._header.cells[place].strip() or f"column_{place + 1}" for place in self.places]
+        first_named = min(self._header.filled(), default=0)
+        self.unnamed_index = [name for name, place in zip(self.names, self.places, strict=True) if place < first_named]
 
     def rows(self) -> Iterator[Row]:
-        width, length = self.places[-1] + 1, 0
+        width, length = max(self.places, default=0) + 1, 0
         unused = sorted(set(range(width)) - set(self.places))
         held: deque[Row] = deque()
         for latest in filter(self._holds_data, chain(self._head, self._rows)):
@@ -79,68 +74,103 @@ class Layout:
                 raise self._misfit(row)
             if any(map(str.strip, cells[width:])) or any(cells[place].strip() for place in unused):
                 raise self._misfit(row)
+            if row.last_line > row.line and self._options.quoting is None:
+                self._check_stray_quotes(row)
             yield row
 
     def _holds_data(self, row: Row) -> bool:
-        cells, header = row.cells, self._header.cells
-        if len(self.places) == 1:  # here, "" is how a missing value is told from an empty line
-            return any(map(str.strip, cells)) or cells == [""]
-        # Files that were joined repeat their header.
-        return any(map(str.strip, cells)) and (cells[1:] != header[1:] or cells[0].lstrip("\ufeff") != header[0])
+        if len(self.places) == 1:  # here, "" is a missing value and no empty line
+            return any(map(str.strip, row.cells)) or row.cells == [""]
+        if not self._repeats_header(row):
+            return any(map(str.strip, row.cells))
+        if self._options.skip_repeated_header is None and not self._numeric and not row.cells[0].startswith("\ufeff"):
+            raise drawbar.DataError(
+                f"{self._file}, line {row.line}: this row equals the header. Set `skip_repeated_header: true` if "
+                "files were concatenated, or false if it is a sample."
+            )
+        return self._options.skip_repeated_header is False
 
-    def _parse(self, delimiter: str) -> Iterator[Row]:
-        self._text.seek(0)
-        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if self._options.quoting else csv.QUOTE_NONE
-        lines = islice(self._text, self._skipped, None)
-        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    def _repeats_header(self, row: Row) -> bool:
+        header = self._header.cells
+        return row.cells[1:] == header[1:] and [row.cells[0].lstrip("\ufeff")] == header[:1]
+
+    def _check_stray_quotes(self, row: Row) -> None:
+        """In a file that was written without quoting, two stray quotes swallow the rows between them."""
+        lines = [Row(0, line.split(self.delimiter)) for line in re.split(r"\r?\n", self.delimiter.join(row.cells))]
+        fit = len(row.cells) > 1 and all(len(line.cells) == len(row.cells) for line in lines)
+        has_numbers = self._numeric and all(self._numeric <= _numeric_places([line]) for line in lines)
+        if fit and len(lines) > 1 and (self.delimiter == "\t" or has_numbers):
+            raise drawbar.DataError(
+                f"{self._file}, line {row.line}: a quoted value runs to line {row.last_line}, but each of these lines "
+                "could be a row. Set `quoting: false` if quotes are ordinary characters, or true if it is one value."
+            )
+
+    def _parse(self, lines: Iterable[str], delimiter: str, skip_spaces: bool) -> Iterator[Row]:
+        reader = csv.reader(
+            islice(lines, self._skipped, None),
+            delimiter=delimiter,
+            quoting=csv.QUOTE_NONE if self._options.quoting is False else csv.QUOTE_MINIMAL,
+            escapechar=self._options.escape,
+            skipinitialspace=skip_spaces,
+            strict=True,
+        )
         line = self._skipped + 1
         try:
             for cells in reader:
-                yield Row(line, cells)
+                yield Row(line, cells, self._skipped + reader.line_num)
                 line = self._skipped + reader.line_num + 1
         except csv.Error as error:
             raise drawbar.DataError(
-                f"{self._url}, line {line}: a quote is not closed where its value ends ({error}). The file may be cut "
-                "short. If quotes are ordinary characters in it, set `quoting: false`."
+                f"{self._file}, line {line}: a quote is not closed where its value ends ({error}). The file may be cut "
+                "short. If quotes are ordinary characters in it, set `quoting: false`; if a backslash escapes them, "
+                "as in Spark's files, set `escape: '\\'`."
             ) from None
 
     def _fit(self, delimiter: str) -> tuple[int, int]:
         """How many of the first rows it cuts into the same number of cells."""
         widths: list[int] = []
         with suppress(drawbar.DataError):
-            for row in islice(filter(Row.filled, self._parse(delimiter)), _SNIFFED_ROWS):
+            for row in islice(filter(Row.filled, self._parse(self._first_lines, delimiter, True)), _SNIFFED_ROWS):
                 widths.append(len(row.cells))
-        if not (counts := Counter(width for width in widths if width > 1)):
+        if not (counts := Counter(width for width in widths if width > 1)) or len(self._options.names or ()) == 1:
             return 0, 0
         width, count = counts.most_common(1)[0]
-        first = widths.index(width)
-        if widths[0] == 1 and (count < 2 or 2 * count <= len(widths) - first):
-            return 0, 0  # one column, with this character in a few of its values
+        is_rare = count < 2 or 2 * count <= len(widths) - widths.index(width)
+        if widths[0] == 1 and (is_rare or self._options.skip_lines is not None):
+            return 0, 0  # one column, with this character in its values
         return count, -_DELIMITERS.index(delimiter)
 
     def _take_header(self) -> Row:
-        rows = list(filter(Row.filled, self._head))
-        if not rows:
-            raise drawbar.DataError(f"{self._url} has no rows")
+        if not (rows := list(filter(Row.filled, self._head))):
+            return Row(0, [])
         header = rows[0] if self._options.skip_lines is not None else self._find_header(rows)
         self._head = self._head[self._head.index(header) + 1 :]
         return header
 
     def _find_header(self, rows: list[Row]) -> Row:
         used = set[int]().union(*(row.filled() for row in rows[len(rows) // 2 :]))
-        # A title is one cell and a detail of the export two. pandas leaves the first column without a name.
+        # A title is one cell and a detail of the export two. pandas leaves its index columns unnamed.
         most = 2 if len(used) > 3 else 1 if len(used) > 1 else 0
-        header = next((row for row in rows if len(row.filled()) > most or row.filled() == used - {0}), rows[0])
-        if numbers := [cell for cell in header.cells if _NUMBER.fullmatch(cell.strip())]:
+        named = [{place for place in used if place >= first} for first in (1, 2, 3)]
+        header = next((row for row in rows if len(row.filled()) > most or row.filled() in named), rows[0])
+        numbers = [cell for cell in header.cells if _NUMBER.fullmatch(cell.strip())]
+        if numbers and header.cells != ["", *map(str, range(len(numbers)))]:  # pandas' names for an array's columns
             raise drawbar.DataError(
-                f"{self._url}, line {header.line}: this should be the header, but '{numbers[0]}' is a number. If the "
+                f"{self._file}, line {header.line}: this should be the header, but '{numbers[0]}' is a number. If the "
                 "file has no header, give `names`. Otherwise set `skip_lines` to the number of lines above the header"
                 f" ({header.line - 1} if this is it), and `delimiter` if it is not {self.delimiter!r}."
             )
-        if header is not rows[0]:
+        if position := rows.index(header):
+            title = rows[position - 1]
+            is_set_apart = header.line > title.last_line + 1 or (len(title.cells) > 1 and title.filled() == {0})
+            if not is_set_apart and not _numeric_places(rows[position + 1 :]):
+                raise drawbar.DataError(
+                    f"{self._file}, line {rows[0].line}: {self._shown(rows[0])!r} could be the header, or a title "
+                    f"above line {header.line}. Set `skip_lines` to {rows[0].line - 1} or {header.line - 1}."
+                )
             _log.warning(
-                "%s: the header is taken to be line %d, and what is above it (%r) a title. `skip_lines` settles this.",
-                *(self._url, header.line, self._shown(rows[0])),
+                "%s: the header is taken to be line %d, and what is above it (%r) a title. `skip_lines` sets this.",
+                *(self._file, header.line, self._shown(rows[0])),
             )
         return header
 
@@ -149,8 +179,17 @@ class Layout:
         advice = f"A value with {self.delimiter!r} in it needs quotes. If the header is elsewhere, set `skip_lines`."
         if len(row.cells) <= self.places[-1]:
             advice = "The line may be cut short. If it is a note below the table, set `skip_last_rows`."
-        found = f"{self._shown(row)!r} has {len(row.cells)} cell{'s' * (len(row.cells) > 1)}"
-        return drawbar.DataError(f"{self._url}, line {row.line}: {found}, but {named} {len(self.names)}. {advice}")
+        found = f"{self._shown(row)!r} has {len(row.cells)} {'cells' if row.cells[1:] else 'cell'}"
+        return drawbar.DataError(f"{self._file}, line {row.line}: {found}, but {named} {len(self.names)}. {advice}")
 
     def _shown(self, row: Row) -> str:
         return self.delimiter.join(row.cells).rstrip(self.delimiter)[:60]
+
+
+def _numeric_places(rows: list[Row]) -> set[int]:
+    """The columns that hold mostly numbers, in which a name cannot be a value."""
+    votes: Counter[int] = Counter()
+    for row in rows:
+        for place in row.filled():
+            votes[place] += 1 if _NUMBER.fullmatch(row.cells[place].strip()) else -1
+    return {place for place, vote in votes.items() if vote > 0}

@@ -1,147 +1,168 @@
-"""Which files a `path` stands for, and the text that they hold."""
+"""One data file on any fsspec URL, as bytes or as lines of text."""
 
 from __future__ import annotations
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
-import os
 import re
 import zipfile
-import zlib
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
 
-import pyarrow as pa
-from fsspec.utils import glob_translate
+import fsspec.compression
+import fsspec.utils
+import webencodings
 
 import drawbar
+from drawbar_tables.options import Format
 
-Format = Literal["parquet", "csv", "jsonl"]
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+CHECKED_WHOLE = 10**9
+"""Bytes. Larger data is checked by samples and by the store's checksums."""
+HIDDEN = re.compile(r"(^|/)([._]|~\$)")
+"""What Spark, editors and unfinished writes leave beside the data."""
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys(["parquet", "pq"], "parquet"),
     **dict.fromkeys(["csv", "tsv"], "csv"),
     **dict.fromkeys(["jsonl", "ndjson", "json"], "jsonl"),
 }
-_EXTENSION = re.compile(r"\.(\w+?)(\.(gz|bz2|xz|zst|zstd|lz4|zip))?(\?.*)?$")
-_WORKBOOK = "is a spreadsheet workbook. Save its sheet as CSV UTF-8."
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_BUFFER = 2**24
+_GAP_WORTH_A_REQUEST = 2**20
+_NOT_TEXT = re.compile("[\udc80-\udcff]|^.?\0")
 
 
-def find_files(path: Paths, format: Format | None) -> tuple[list[str], Format]:
-    """The URLs that `path` names, in a fixed order, and their format."""
-    entries = [path] if isinstance(path, str | os.PathLike) else path
-    urls = [url for entry in entries for url in _expand(os.fspath(entry), format)]
-    if not urls:
-        raise drawbar.ConfigError("names no file", "path")
-    if format is not None:
-        return urls, format
-    examples: dict[Format, str] = {}
-    for url in urls:
-        if url.lower().endswith((".xlsx", ".xlsm", ".xls", ".ods")):
-            raise drawbar.ConfigError(f"{url} {_WORKBOOK}", "path")
-        if (found := _format_of(url)) is None:
-            raise drawbar.ConfigError(f"the name {url} does not tell it. Set it to parquet, csv or jsonl.", "format")
-        examples.setdefault(found, url)
-    if len(examples) > 1:
-        raise drawbar.ConfigError(
-            f"names files of several formats: {' and '.join(examples.values())}. Narrow it, as in 'data/*.parquet'.",
-            "path",
-        )
-    return urls, next(iter(examples))
+class DataFile:
+    """It holds no connection, which would not survive the fork of a worker. Its `str` has no secret of the URL."""
 
+    def __init__(self, url: str) -> None:
+        self._url, self.is_http = url, bool(re.search("(^|::)https?://", url))
+        self.name = str(self.location).partition("?")[0] if self.is_http else str(self.location)
+        self.partition: Mapping[str, Any] = {}
+        """The columns that folders such as `day=3` give each row."""
+        base = self.name.rpartition("/")[2].lower().replace(".zstd", ".zst")
+        self.compression: str | None = fsspec.utils.infer_compression(base)
+        self.suffix = (base.rpartition(".")[0] if self.compression else base).rpartition(".")[2]
+        self.format = _FORMATS.get(self.suffix)
+        self.is_spark_part = base.startswith("part-")
 
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts `part2` before `part10`."""
-    parts = re.split(r"([0-9]+)", name.casefold())
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+    def __str__(self) -> str:
+        return self.name
 
+    @property
+    def location(self) -> drawbar.Location:
+        return drawbar.Location(self._url)
 
-def open_text(url: str, encoding: str | None) -> io.TextIOWrapper:
-    """The whole file, unpacked and known to decode, with its line ends as they are."""
-    content = _unpack(drawbar.Location(url).read(), url)
-    if not content:
-        raise drawbar.DataError(f"{url} is empty")
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
-        raise drawbar.DataError(f"{url} {_WORKBOOK}")
-    if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
-        raise drawbar.DataError(f"{url} is a Parquet file. Set `format: parquet`.")
-    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), None)
-    if not marked and not encoding and b"\0" in content[:4]:
-        raise drawbar.DataError(f"{url} is not UTF-8 text. If it is UTF-16, set `encoding: utf-16-le` or `utf-16-be`.")
-    encoding = marked or encoding or "utf-8"
-    try:
-        content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise drawbar.DataError(
-            f"{url}, line {line}: the byte 0x{error.object[error.start]:02x} is not {encoding.upper()} text. Save the "
-            "file as UTF-8, or set `encoding`; Excel's plain CSV is cp1252 in Western Europe and the Americas."
-        ) from None
-    return io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        """What the store said when it was first asked."""
+        return self.stat()
 
+    def stat(self) -> dict[str, Any]:
+        """Empty if there is no such file or folder."""
+        try:
+            try:
+                return self.location.info()
+            except FileNotFoundError:
+                if not self.is_http:
+                    raise
+            # Over HTTP, fsspec's `info` reports any failure as a missing file. A read tells them apart, and is retried.
+            self.location.read(0, 1)
+            return self.location.info()
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
 
-def _format_of(url: str) -> Format | None:
-    extension = _EXTENSION.search(url.rpartition("/")[2].lower())
-    return _FORMATS.get(extension[1]) if extension else None
+    def lines(self, encoding: str | None) -> Iterator[str]:
+        """Decompressed and decoded, with their line ends as they are."""
+        fallback = webencodings.Encoding("fallback", codecs.lookup(encoding or "utf-8"))
+        try:
+            stream = io.BufferedReader(self._decompressed())
+            # webencodings would take the byte order mark of UTF-32 for that of UTF-16.
+            start = b"" if fallback.codec_info.name.startswith("utf-32") else stream.peek(3)[:3]
+            codec = webencodings.decode(start, fallback)[1].codec_info.name
+            for number, line in enumerate(io.TextIOWrapper(stream, codec, "surrogateescape", newline=""), 1):
+                if (number == 1 or not line.isascii()) and _NOT_TEXT.search(line):
+                    raise drawbar.DataError(
+                        f"{self}, line {number}: this is not {codec.upper()} text. Save it as UTF-8, or set `encoding`:"
+                        " Excel's plain CSV is often cp1252, and UTF-16 without a byte order mark is utf-16-le. A "
+                        "compressed file needs its suffix, such as .gz, and Parquet needs `format: parquet`."
+                    )
+                yield line.removeprefix("\ufeff") if number == 1 else line
+        except (drawbar.DrawbarError, MemoryError):
+            raise
+        except Exception as error:  # each codec has errors of its own
+            raise drawbar.DataError(f"cannot read {self}; it may be damaged or cut short: {error}") from None
 
-
-def _expand(entry: str, format: Format | None) -> list[str]:
-    location = drawbar.Location(entry)
-    if location.exists():
-        if location.info()["type"] != "directory":
-            return [location.url]
-        names = [name for name in _visible(location.files()) if _format_of(name)]
-        names = [name for name in names if format in (None, _format_of(name))]
-        if not names:
-            raise drawbar.ConfigError(f"the folder {entry} holds no {format or 'Parquet, CSV or JSONL'} file", "path")
-        return [str(location / name) for name in names]
-    wildcard = re.search(r"[^/]*[*?\[].*", entry)
-    if wildcard is None:
-        raise drawbar.ConfigError(f"cannot open {entry}: not found", "path")
-    folder, pattern = drawbar.Location(entry[: wildcard.start()] or "."), wildcard[0]
-    names = _visible(folder.files() if "/" in pattern else folder.names())
-    if not (names := list(filter(re.compile(glob_translate(pattern)).match, names))):
-        raise drawbar.ConfigError(f"no file matches {entry}", "path")
-    return [str(folder / name) for name in names]
-
-
-def _visible(names: list[str]) -> list[str]:
-    """Without what Spark, editors and unfinished writes leave beside the data."""
-    return sorted((name for name in names if not re.search(r"(^|/)([._]|~\$)", name)), key=natural_order)
-
-
-def _unpack(content: bytes, url: str) -> bytes:
-    unpackers: dict[bytes, Callable[[bytes], bytes]] = {
-        rb"\x1f\x8b": gzip.decompress,
-        rb"BZh[1-9]1AY": bz2.decompress,
-        rb"\xfd7zXZ": lzma.decompress,
-        rb"\x28\xb5\x2f\xfd": lambda packed: pa.CompressedInputStream(pa.BufferReader(packed), "zstd").read(),
-        rb"\x04\x22\x4d\x18": lambda packed: pa.CompressedInputStream(pa.BufferReader(packed), "lz4").read(),
-        rb"PK\x03\x04": lambda packed: _unzip(packed, url),
-    }
-    try:
-        return next((unpack(content) for magic, unpack in unpackers.items() if re.match(magic, content)), content)
-    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise drawbar.DataError(f"{url} cannot be unpacked; it may be damaged or cut short: {error}") from None
-
-
-def _unzip(content: bytes, url: str) -> bytes:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        names = [name for name in _visible(archive.namelist()) if not name.endswith("/")]
-        if "[Content_Types].xml" in names or "mimetype" in names:
-            raise drawbar.DataError(f"{url} {_WORKBOOK}")
+    def _decompressed(self) -> Any:
+        raw = io.BufferedReader(RangeReader(self), _BUFFER)
+        if self.compression != "zip":
+            return fsspec.compression.compr[self.compression](raw, mode="rb")
+        archive = zipfile.ZipFile(raw)  # fsspec would read the first member and drop the others
+        names = [name for name in archive.namelist() if not HIDDEN.search(name) and not name.endswith("/")]
         if len(names) != 1:
-            raise drawbar.DataError(f"{url} holds {len(names)} files. Unpack it, and name those that you mean.")
-        return archive.read(names[0])
+            raise drawbar.DataError(f"{self} holds {len(names)} files. Extract it, and name the ones to read.")
+        return archive.open(names[0])
+
+
+def store_checksum(info: Mapping[str, Any]) -> str | None:
+    """As S3, GCS, Azure, web servers and the Hugging Face Hub report it."""
+    return next((str(info[key]) for key in ("crc32c", "ETag", "etag", "blob_id") if info.get(key)), None)
+
+
+class RangeReader(io.RawIOBase):
+    """A seekable file whose reads are retried. From a server without ranges or lengths, it is downloaded whole."""
+
+    def __init__(self, file: DataFile) -> None:
+        self._file, self._location, self._position = file, file.location, 0
+        self._fetched: dict[int, bytes] = {}
+        if not file.info:
+            raise drawbar.DataError(f"cannot open {file}: not found")
+        self.is_downloaded = not file.info["size"]
+        self.size: int = file.info["size"] or len(self._fetched.setdefault(0, self._location.read()))
+
+    def prefetch(self, ranges: list[tuple[int, int]]) -> None:
+        """Fetch neighbouring ranges in one request."""
+        merged: list[list[int]] = []
+        for start, end in sorted(ranges):
+            if merged and start - merged[-1][1] < _GAP_WORTH_A_REQUEST:
+                merged[-1][1] = max(merged[-1][1], end)
+            else:
+                merged.append([start, end])
+        for start, end in merged:
+            content = self.read_range(start, end)
+            self._fetched.setdefault(start, content)
+
+    def read_range(self, start: int, end: int) -> bytes:
+        for first, content in self._fetched.items():
+            if first <= start and end <= first + len(content):
+                return content[start - first : end - first]
+        try:
+            content = self._location.read() if end - start == self.size else self._location.read(start, end)
+        except FileNotFoundError:
+            content = b""
+        if len(content) == self.size > end - start:  # the server ignored the range
+            self._fetched, self.is_downloaded = {0: content}, True
+            return content[start:end]
+        if len(content) != end - start:
+            raise drawbar.DataError(f"{self._file} was changed or removed while it was being read")
+        return content
+
+    def read(self, size: int = -1) -> bytes:
+        start = min(self._position, self.size)
+        self._position = self.size if size < 0 else min(start + size, self.size)
+        return self.read_range(start, self._position)
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}[whence])
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True

@@ -1,4 +1,4 @@
-"""Rows by index: from memory, or from the few row groups that are held at a time."""
+"""Rows by index: from memory, or from the few row groups that are cached at a time."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ import pyarrow as pa
 import drawbar
 from drawbar_tables.blocks import Block, Indices, Taken, digest, join, merged, take
 from drawbar_tables.decoding import Decoder
+from drawbar_tables.files import CHECKED_WHOLE, store_checksum
 from drawbar_tables.parquet import RowGroup
 from drawbar_tables.parts import Part
 
 _MOST_LANES = 64
 _FEW_LANES = 4
+_SAMPLED_ROW_GROUPS = 16
+_MEMORY_SLACK = 50e6
 
 _log = logging.getLogger("drawbar.tables")
 
@@ -27,10 +30,15 @@ class Rows:
 
     lanes: int | None = None
 
-    def __init__(self, parts: Sequence[Part], decoder: Decoder, names: Sequence[str]) -> None:
+    def __init__(self, parts: Sequence[Part], decoder: Decoder, names: Sequence[str], memory: float) -> None:
         self._names, self._decoder = sorted(names), decoder
         self._starts = np.cumsum([0, *(part.rows for part in parts)])
-        blocks = [decoder.decode(part, names) for part in parts]
+        self._memory = memory
+        blocks, held = [], 0
+        for part in parts:
+            blocks.append(decoder.decode(part, names))
+            held += _arrow_size(blocks[-1])
+            self._check_memory(held, part)
         if len(blocks) > 1 and (whole := merged(blocks)):
             blocks, self._starts = [whole], self._starts[[0, -1]]
         self._blocks = OrderedDict(enumerate(blocks))
@@ -42,7 +50,7 @@ class Rows:
         if len(self._starts) == 2:
             return {name: take(values, indices) for name, values in self._block(0).items()}
         owners = np.searchsorted(self._starts, indices, "right") - 1
-        # What is held comes first, so that no load pushes out a block that this batch has yet to use.
+        # Cached blocks come first, so that no load evicts a block that this batch has yet to use.
         order = np.lexsort((owners, ~np.isin(owners, list(self._blocks))))
         pieces = []
         for slots in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
@@ -64,8 +72,21 @@ class Rows:
     def fingerprint(self) -> str:
         return self._digest(list(self._blocks.values()))
 
+    def checksum(self) -> str | None:
+        return None  # the fingerprint covers all values
+
     def _block(self, number: int) -> Block:
         return self._blocks[number]
+
+    def _check_memory(self, held: int, part: Part) -> None:
+        if not isinstance(part, RowGroup) or held < 2 * self._memory + _MEMORY_SLACK:
+            return
+        if held > 8 * part.size() and part.may_expand(self._names):
+            raise drawbar.ConfigError(
+                f"{part.file} decodes to far more than its footer says: over {held / 1e6:,.0f} MB so far. Raise this "
+                "limit, or write the file with dictionary-encoded strings.",
+                "memory_in_mb",
+            )
 
     def _digest(self, blocks: Sequence[Block], *more: object) -> str:
         facts = [(name, self._decoder.types[name], digest(blocks, name)) for name in self._names]
@@ -83,7 +104,10 @@ class RowGroups(Rows):
     lanes: int
 
     def __init__(self, groups: Sequence[RowGroup], decoder: Decoder, names: Sequence[str], memory: float) -> None:
-        super().__init__([], decoder, names)
+        super().__init__([], decoder, names, memory)
+        if whole := [group.file for group in groups if not group.has_ranges]:
+            message = f"the server of {whole[0]} does not serve byte ranges, so the table must fit in memory"
+            raise drawbar.ConfigError(f"{message}. Raise this limit, or download the file.", "memory_in_mb")
         self._groups, self._read_names = groups, names
         self._starts = np.cumsum([0, *(group.rows for group in groups)])
         self._largest = max(group.size() for group in groups)
@@ -123,11 +147,23 @@ class RowGroups(Rows):
         values = [self._digest([self._decoder.decode(group, self._names)]) for group in sampled]
         return self._digest([], values, self.lanes, [group.summary(self._names) for group in self._groups])
 
+    def checksum(self) -> str:
+        """Of all stored bytes of the fields; for large data, of some row groups and the store's checksums."""
+        groups, digest = self._groups, hashlib.sha256()
+        if sum(group.stored_size(self._names) for group in groups) > CHECKED_WHOLE:
+            files = dict.fromkeys(group.file for group in groups)
+            digest.update(ascii([store_checksum(file.info) for file in files]).encode())
+            groups = groups[:: -(-len(groups) // _SAMPLED_ROW_GROUPS)]
+        for group in groups:
+            digest.update(group.checksum(self._names))
+        return digest.hexdigest()[:16]
+
     def _block(self, number: int) -> Block:
         if number not in self._blocks:
             if len(self._blocks) >= 2 * self.lanes:
                 self._blocks.popitem(last=False)
             self._blocks[number] = self._decoder.decode(self._groups[number], self._read_names)
+            self._check_memory(sum(map(_arrow_size, self._blocks.values())), self._groups[number])
         self._blocks.move_to_end(number)
         return self._blocks[number]
 
@@ -137,5 +173,9 @@ class RowGroups(Rows):
             _log.warning(
                 "%s: with row groups of up to %.3g MB, a batch mixes the rows of only %d. Unless the rows are stored "
                 "in random order, raise `memory_in_mb` or write smaller row groups.",
-                *(self._groups[0].url, self._largest / 1e6, self.lanes),
+                *(self._groups[0].file, self._largest / 1e6, self.lanes),
             )
+
+
+def _arrow_size(block: Block) -> int:
+    return sum(values.nbytes for values in block.values() if isinstance(values, pa.Array))

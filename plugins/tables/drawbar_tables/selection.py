@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -12,9 +13,10 @@ from typing import Literal, NamedTuple
 import attrs
 
 import drawbar
-from drawbar_tables.files import natural_order
+from drawbar_tables.listing import natural_order
 
 KEY = "__key__"
+_SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 FieldType = Literal["text", "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
 Columns = Sequence[str] | Mapping[str, str | Sequence[str]]
@@ -25,7 +27,7 @@ class Field(NamedTuple):
     columns: list[str]
     """As the file spells them."""
     grouped: bool
-    """The columns stand side by side in one tensor."""
+    """The columns are stacked into one tensor."""
     type: FieldType | None
 
     @property
@@ -33,7 +35,7 @@ class Field(NamedTuple):
         return self.grouped or self.type not in (None, "text")
 
     def set_type(self, type: FieldType) -> str:
-        """The words for a message that advises it."""
+        """The advice for an error message."""
         return f"set `types: {{{self.name}: {type}}}`"
 
 
@@ -44,24 +46,30 @@ class Selection:
     types: Mapping[str, FieldType]
 
     def may_want(self, column: str) -> bool:
-        """Lets a reader pass over a column before it knows all of them."""
+        """Lets a reader skip a column before it knows all of them."""
         plain = _plain(column)
         return any(plain == entry or fnmatchcase(plain, entry) for entry in self._entries)
 
-    def fields(self, names: Sequence[str], url: str) -> list[Field]:
-        """The fields of a file whose columns are `names`. The key, if there is one, is the field `KEY`."""
-        header = _Header(names, url)
+    def fields(
+        self, names: Sequence[str], file: str, index: Collection[str] = (), unnamed: Collection[str] = ()
+    ) -> list[Field]:
+        """The fields of a file whose columns are `names`. The key, if there is one, is the field `KEY`.
+
+        pandas' row labels are no features: a pattern does not stack `index`, and `unnamed` must be named to be read.
+        """
+        header = _Header(names, file, unnamed)
+        features = _Header(names, file, {*unnamed, *index, *filter(_SAVED_INDEX.fullmatch, names)})
         key = header.one(self.key, "key") if self.key else KEY if KEY in names else None
         if isinstance(self.columns, Mapping):
-            fields = [self._named(name, entry, header) for name, entry in self.columns.items()]
+            fields = [self._named(name, entry, features) for name, entry in self.columns.items()]
         else:
-            chosen = {name: name for name in names if name != key} if self.columns is None else {}
+            chosen = {name: name for name in names if name not in (key, *unnamed)} if self.columns is None else {}
             for entry in self.columns or ():
                 found = header.matching(entry, "columns")
                 chosen |= {name: name for name in found} if header.is_pattern(entry) else {entry: found[0]}
             fields = [Field(name, [column], False, self.types.get(name)) for name, column in chosen.items()]
         if not fields:
-            raise drawbar.ConfigError(f"selects no column of {url}", "columns")
+            raise drawbar.ConfigError(f"selects no column of {file}", "columns")
         if unknown := sorted(self.types.keys() - {field.name for field in fields}):
             advice = drawbar.suggest(unknown[0], [field.name for field in fields])
             raise drawbar.ConfigError(f"there is no such field. {advice}", f"types.{unknown[0]}")
@@ -86,23 +94,24 @@ class Selection:
         return [_plain(entry) for entry in [*entries, self.key or KEY]]
 
 
-def check_same_columns(fields: Sequence[Field], url: str, first_fields: Sequence[Field], first_url: str) -> None:
+def check_same_columns(fields: Sequence[Field], file: str, first_fields: Sequence[Field], first_file: str) -> None:
     here, there = (
         {(field.name, _plain(column)): column for field in side for column in field.columns}
         for side in (fields, first_fields)
     )
-    for has, has_url, lacks, lacks_url in ((there, first_url, here, url), (here, url, there, first_url)):
+    for has, has_file, lacks, lacks_file in ((there, first_file, here, file), (here, file, there, first_file)):
         if odd := [column for place, column in has.items() if place not in lacks]:
             raise drawbar.DataError(
-                f"{has_url} has the column '{odd[0]}', and {lacks_url} does not. Name the ones to read in `columns`."
+                f"{has_file} has the column '{odd[0]}', and {lacks_file} does not. Name the ones to read in `columns`."
             )
 
 
 class _Header:
     """Finds a name as it is spelt, or else whatever its letter case and spacing."""
 
-    def __init__(self, names: Sequence[str], url: str) -> None:
-        self._counts, self._url = Counter(names), url
+    def __init__(self, names: Sequence[str], file: str, not_in_patterns: Collection[str]) -> None:
+        self._counts, self._file = Counter(names), file
+        self._matchable = [name for name in self._counts if name not in not_in_patterns]
         self._plain = {name: _plain(name) for name in names}
 
     def is_pattern(self, entry: str) -> bool:
@@ -111,12 +120,12 @@ class _Header:
     def matching(self, entry: str, option: str) -> list[str]:
         if not self.is_pattern(entry):
             return [self.one(entry, option)]
-        found = [name for name in self._plain if fnmatchcase(name, entry)]
-        found = found or [name for name, plain in self._plain.items() if fnmatchcase(plain, _plain(entry))]
+        found = [name for name in self._matchable if fnmatchcase(name, entry)]
+        found = found or [name for name in self._matchable if fnmatchcase(self._plain[name], _plain(entry))]
         if not found:
             advice = drawbar.suggest(entry, self._plain)
-            raise drawbar.ConfigError(f"'{entry}' matches no column of {self._url}. {advice}", option)
-        # Not the file's order: a validation file with its columns moved about must give the same tensor.
+            raise drawbar.ConfigError(f"'{entry}' matches no column of {self._file}. {advice}", option)
+        # Not the file's order: a validation file with reordered columns must give the same tensor.
         return sorted(found, key=natural_order)
 
     def one(self, entry: str, option: str) -> str:
@@ -125,12 +134,12 @@ class _Header:
         found = [name for name, plain in self._plain.items() if plain == _plain(entry)]
         if len(found) != 1:
             advice = drawbar.suggest(entry, found or self._plain)
-            raise drawbar.ConfigError(f"{self._url} has no column '{entry}'. {advice}", option)
+            raise drawbar.ConfigError(f"{self._file} has no column '{entry}'. {advice}", option)
         return found[0]
 
     def check_unique(self, columns: Sequence[str]) -> None:
         if twice := [column for column in columns if self._counts[column] > 1]:
-            raise drawbar.DataError(f"{self._url} has {self._counts[twice[0]]} columns named '{twice[0]}'")
+            raise drawbar.DataError(f"{self._file} has {self._counts[twice[0]]} columns named '{twice[0]}'")
 
 
 def _plain(name: str) -> str:

@@ -22,7 +22,7 @@ Row = Mapping[str, Any]
 class ParquetWriter:
     """Parquet, with a column for each field. A tensor keeps its number type, and its dimensions become nested lists.
 
-    The first rows settle the columns' types for all parts. `types` sets those that they cannot tell, by Arrow's names:
+    The first rows set the columns' types for all parts. `types` sets those that they leave open, by Arrow's names:
     `{note: string, spans: "int64[]"}`. `compression` applies to every column.
     """
 

@@ -41,7 +41,6 @@ SAVED = {
     "no last line end": CLEAN.rstrip(),
     "bom": CLEAN.encode("utf-8-sig"),
     "unicode text": CLEAN.replace(",", "\t").replace("\t Ann", ", Ann").encode("utf-16"),
-    "utf-32": CLEAN.encode("utf-32"),
     "semicolons and decimal commas": GERMAN,
     "thousands spaces": GERMAN.replace(".", "\u00a0"),
     "thousands commas": CLEAN.replace("1234.5", '"1,234.5"').replace("12000", '"12,000"'),
@@ -75,8 +74,9 @@ def test_says_which_lines_it_took_for_a_title(caplog):
 
 
 REFUSED = {
-    "cp1252": (CLEAN.encode("cp1252"), "line 2: the byte 0xeb is not UTF-8", {"encoding": "cp1252"}),
-    "utf-16 unmarked": (CLEAN.encode("utf-16-le"), "If it is UTF-16", {"encoding": "utf-16-le"}),
+    "cp1252": (CLEAN.encode("cp1252"), "line 2: this is not UTF-8", {"encoding": "cp1252"}),
+    "utf-16 unmarked": (CLEAN.encode("utf-16-le"), "UTF-16 without a byte order mark", {"encoding": "utf-16-le"}),
+    "utf-32": (CLEAN.encode("utf-32"), "line 1: .*set `encoding`", {"encoding": "utf-32"}),
     "no header": (BODY, "line 1: this should be the header.*`names`", {"names": list(ROWS)}),
     "totals": (CLEAN + "Total,1217.625,13507,\n", "line 5: the last row holds the totals", {"skip_last_rows": 1}),
     "bare totals": (CLEAN + ",1217.625,13507,\n", "line 5: the last row holds the totals", {"skip_last_rows": 1}),
@@ -100,11 +100,11 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize(("content", "message", "cure"), REFUSED.values(), ids=REFUSED)
-def test_names_the_cause_and_the_option_cures_it(content, message, cure):
+@pytest.mark.parametrize(("content", "message", "option"), REFUSED.values(), ids=REFUSED)
+def test_names_the_cause_and_the_option_resolves_it(content, message, option):
     with pytest.raises(DataError, match=message):
         read(content)
-    assert read(content, **cure) == ROWS
+    assert read(content, **option) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -131,12 +131,40 @@ def test_names_the_cause_and_the_option_cures_it(content, message, cure):
         ("a,b\n123456789.0,2\n", "would be rounded"),
         ("a,b\n1e300,2\n", "too large for float32"),
         ("a,b,a\n1,2,3\n", "2 columns named 'a'"),
-        (b"\xd0\xcf\x11\xe0\xa1\xb1", "spreadsheet workbook"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1", "not UTF-8 text"),
     ],
 )
 def test_refuses(content, message):
     with pytest.raises(DataError, match=f"t.csv.*{message}"):
         read(content)
+
+
+STRAY = 'text,n\nplain,0\n"open,1\nmiddle,2\nclose",3\nlast,4\n'
+STRAY_ROWS = {"text": ["plain", '"open', "middle", 'close"', "last"], "n": [0, 1, 2, 3, 4]}
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "rows"),
+    [
+        ("line\nup; down\nin; out\non; off\n", {"skip_lines": 0}, {"line": ["up; down", "in; out", "on; off"]}),
+        ("Pairs\nup; down\nin; out\non; off\n", {"skip_lines": 1}, {"up": ["in", "on"], "down": ["out", "off"]}),
+        ("en,de\nyes,ja\nen,de\n", {"skip_repeated_header": False}, {"en": ["yes", "en"], "de": ["ja", "de"]}),
+        ("en,de\nyes,ja\nen,de\n", {"skip_repeated_header": True}, {"en": ["yes"], "de": ["ja"]}),
+        (STRAY, {"quoting": False}, STRAY_ROWS),
+        (STRAY.replace(",", "\t"), {"quoting": False}, STRAY_ROWS),
+        (STRAY, {"quoting": True}, {"text": ["plain", "open,1\nmiddle,2\nclose", "last"], "n": [0, 3, 4]}),
+        ('text,n\n"say \\"hi\\" now",1\n', {"escape": "\\"}, {"text": ['say "hi" now'], "n": [1]}),
+    ],
+    ids=range(8),
+)
+def test_an_ambiguous_layout_names_its_option(content, option, rows):
+    with pytest.raises(DataError, match=f"`{next(iter(option))}"):
+        read(content)
+    assert read(content, **option) == rows
+
+
+def test_a_quoted_value_with_commas_and_lines_is_one_value():
+    assert read('text,n\n"one, two\nthree",1\nfour,2\n') == {"text": ["one, two\nthree", "four"], "n": [1, 2]}
 
 
 @pytest.mark.parametrize("cell", ["1.234", "1,234"])
@@ -164,7 +192,7 @@ def test_missing_numbers_are_nan_and_text_stays_text():
     [
         ('a\n1\n""\n\n3\n', {"types": {"a": "text"}}, {"a": ["1", "", "3"]}),
         ("text\nup; down\nleft\nright\n", {}, {"text": ["up; down", "left", "right"]}),
-        (",a\n0,5\n1,6\n", {}, {"column_1": [0, 1], "a": [5, 6]}),
+        (",a\n0,5\n1,6\n", {"columns": ["column_1", "a"]}, {"column_1": [0, 1], "a": [5, 6]}),
         ("id,2023\n1,2\n", {"skip_lines": 0}, {"id": [1], "2023": [2]}),
         ("a,b\n1,1\n2,2\n3,3\n", {}, {"a": [1, 2, 3], "b": [1, 2, 3]}),
         ("word,n\nsun,1\nsum,5\n", {}, {"word": ["sun", "sum"], "n": [1, 5]}),
@@ -182,7 +210,7 @@ def test_tables_that_only_look_odd(content, options, rows):
     assert read(content, **options) == rows
 
 
-def test_a_fault_far_down_has_its_line():
+def test_an_error_far_down_has_its_line():
     lines = ['"two\nlines",1', *["x,2"] * 140_000, "x,oops", "x,3"]
     with pytest.raises(DataError, match="line 140004, column 'b': 'oops'"):
         read("a,b\n" + "\n".join(lines))
@@ -215,5 +243,5 @@ def test_reads_back_what_the_csv_module_writes(rows, delimiter, decimal):
     text = io.StringIO()
     written = [(word, whole, repr(real).replace(".", decimal)) for word, whole, real in rows]
     csv.writer(text, delimiter=delimiter).writerows([("word", "whole", "real"), *written])
-    found = read(text.getvalue(), decimal=decimal, types={"word": "text", "real": "float64"})
+    found = read(text.getvalue(), decimal=decimal, quoting=True, types={"word": "text", "real": "float64"})
     assert list(zip(*found.values(), strict=True)) == rows

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import drawbar
-from drawbar import DataError
-from drawbar_tables import TableSource
+from drawbar import ConfigError, DataError
+from drawbar_tables import TableSource, rows
 from drawbar_tables.parquet import ParquetFile
 from harness import assert_same_run
 from harness import drawbar as run_drawbar
@@ -56,7 +56,7 @@ def test_an_epoch_has_every_row_once_however_it_is_asked_for(sizes, share, cut):
     assert source.read_batch(order)["i"].tolist() == order.tolist()
 
 
-def test_the_order_is_kept_for_good():
+def test_the_order_is_stable():
     source = TableSource(save("t.parquet", [5, 3, 4, 5, 5, 2]), memory_in_mb=170e-6)
     assert " ".join(map(str, epoch(source))) == "3 13 2 16 1 14 4 11 0 10 22 9 23 8 7 19 6 20 5 18 12 21 15 17"
 
@@ -115,11 +115,51 @@ def test_the_fingerprint(reads):
     assert fingerprint("moved.parquet", lambda columns: {"more": -columns["i"]} | columns) == reference
     assert fingerprint(change=lambda columns: {"i": np.where(columns["i"] == 350, -1, columns["i"])}) != reference
     assert fingerprint(change=lambda columns: {"i": columns["i"].reshape(20, 100)[:, ::-1].ravel()}) != reference
-    assert fingerprint(memory_in_mb=0.004) != reference  # the order is another
+    assert fingerprint(memory_in_mb=0.004) != reference  # the order differs
+
+
+def checksum(path, flipped=()):
+    def labels(columns):
+        return {"y": (columns["i"] + np.isin(columns["i"] // 10, flipped)) % 2}
+
+    return TableSource(save(path, [10] * 40, labels, compression="none"), memory_in_mb=1e-3).checksum
+
+
+def test_the_checksum_sees_an_edit_in_any_row_group():
+    assert checksum("t.parquet") == checksum("moved.parquet")
+    assert len({checksum("t.parquet", flipped) for flipped in ([], [1], [2], [38])}) == 4
+
+
+def test_the_checksum_of_large_data_has_samples_and_the_stores_checksums(monkeypatch):
+    monkeypatch.setattr(rows, "CHECKED_WHOLE", 100)
+    reference, info = checksum("t.parquet"), drawbar.Location.info
+    assert checksum("moved.parquet", [1]) == reference  # not among the samples
+    assert checksum("t.parquet", [3]) != reference
+    monkeypatch.setattr(drawbar.Location, "info", lambda location: info(location) | {"ETag": "edited"})
+    assert checksum("t.parquet") != reference
+
+
+@pytest.mark.parametrize("cell", ["long " * 2000, b"long " * 2000, ["long " * 2000], {"a": "long " * 2000}], ids=type)
+def test_repeated_text_stays_within_memory(cell):
+    path = save("t.parquet", [200] * 5, lambda _: {"x": [cell] * 1000})  # 10 MB when decoded
+    gc.collect()
+    before = pa.total_allocated_bytes()
+    source = TableSource(path, memory_in_mb=1)
+    assert pa.total_allocated_bytes() - before < 1e6
+    assert source[999] == {"x": cell}
+
+
+def test_text_that_expands_beyond_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(rows, "_MEMORY_SLACK", 0)
+    encoding = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    path = save("t.parquet", [200] * 5, lambda _: {"x": ["long " * 2000] * 1000}, **encoding)
+    with pytest.raises(ConfigError, match=r"memory_in_mb: .* decodes to far more"):
+        TableSource(path, memory_in_mb=1)
+    assert len(TableSource(path, memory_in_mb=20)) == 1000
 
 
 @pytest.mark.parametrize("statistics", [True, False])
-def test_a_gap_in_one_row_group_sets_the_type_of_all(statistics):
+def test_a_null_in_one_row_group_sets_the_type_of_all(statistics):
     path = save("t.parquet", [10] * 4, lambda _: {"i": [*range(39), None]}, write_statistics=statistics)
     source = TableSource(path, memory_in_mb=1e-4)
     assert source[0]["i"].dtype == torch.float32

@@ -100,17 +100,17 @@ def test_folders_and_patterns(format, path):
     assert read(path.replace("FORMAT", format)) == DATA
 
 
-PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
-PACKERS |= {"zst": lambda text: pa.compress(text, "zstd", True), "lz4": lambda text: pa.compress(text, "lz4", True)}
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+COMPRESSORS |= {"zst": lambda text: pa.compress(text, "zstd", True), "lz4": lambda text: pa.compress(text, "lz4", True)}
 
 
 @pytest.mark.parametrize("format", ["csv", "jsonl"])
-@pytest.mark.parametrize("suffix", PACKERS)
+@pytest.mark.parametrize("suffix", COMPRESSORS)
 def test_compressed_whole_and_cut_short(format, suffix):
-    packed, path = PACKERS[suffix](Path(save(f"t.{format}")).read_bytes()), Path(f"T.{format.upper()}.{suffix}")
-    path.write_bytes(packed)
+    compressed, path = COMPRESSORS[suffix](Path(save(f"t.{format}")).read_bytes()), Path(f"T.{format.upper()}.{suffix}")
+    path.write_bytes(compressed)
     assert read(path) == DATA
-    path.write_bytes(packed[:-12])
+    path.write_bytes(compressed[:-12])
     with pytest.raises(DataError, match="damaged or cut short"):
         read(path)
 
@@ -133,7 +133,7 @@ def test_a_zip_of_one_file():
         ("*.tsv", {}, "path: no file matches"),
         ([], {}, "path: names no file"),
         (".", {}, "path: names files of several formats"),
-        ("t.dat", {}, "format: the name t.dat does not tell it"),
+        ("t.dat", {}, "format: the name t.dat does not show it"),
         ("t.xlsx", {}, "path: t.xlsx is a spreadsheet workbook"),
         ("t.csv", {"columns": ["x3"]}, "columns: t.csv has no column 'x3'. Valid names: id, x10, x2, y"),
         ("t.csv", {"columns": {"in": "z*"}}, r"columns.in: 'z\*' matches no column"),
@@ -204,9 +204,50 @@ def test_lists_and_records(format):
     assert tokens.read_batch([2, 0])["tokens"].tolist() == [[5, 6], [1, 2]]
     with pytest.raises(DataError, match=r"'tokens': its lists have the shapes \[0\] and \[2\].*`collate`"):
         tokens.read_batch([2, 3])
-    for broken, message in [([[1], None], "list is missing"), ([[[1]], [[1, 2]]], "inner"), ([[1, 2], [None]], "NaN")]:
-        with pytest.raises(DataError, match=f"(line|row) 2, column 'x': .*{message}"):
-            TableSource(save(f"t.{format}", {"x": broken}))
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+@pytest.mark.parametrize("lists", [[[1, 2], None, [], [3]], [[[1, 2], []], [[3], [4]], None, [[5], None]]])
+def test_missing_and_ragged_lists(format, lists):
+    def plain(value):
+        return list(map(plain, value)) if isinstance(value, list) else value if value is None else value.tolist()
+
+    source = TableSource(save(f"t.{format}", {"x": lists}))
+    assert repr([plain(sample["x"]) for sample in source]) == repr(lists)
+    assert source.fingerprint != TableSource(save(f"t.{format}", {"x": [x or [] for x in lists]})).fingerprint
+    with pytest.raises(DataError, match=r"cannot stack the field 'x'.*`collate`"):
+        source.read_batch([0, 1])
+
+
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_a_null_inside_a_list_is_nan(format):
+    values = read(save(f"t.{format}", {"x": [[1, 2]] * 3 + [[3, None]]}))["x"]
+    assert repr(values[2:]) == "[[1.0, 2.0], [3.0, nan]]"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("columns", [{"x": "time"}, {"x": ["time", "y"]}])
+@pytest.mark.parametrize(
+    "times", [[1.7e9 + 0.25, 1.7e9 + 1.25], [1.2e9 + 30.5, 1.7e9 + 30.5], [2460000.1, 2460000.2], [1e-60, 2e-60]]
+)
+def test_values_that_float32_would_distort_are_refused(format, columns, times):
+    path = save(f"t.{format}", {"time": times, "y": [0.5, 0.5]})
+    with pytest.raises(DataError, match=r"column 'time'.* would be rounded.*float64"):
+        read(path, columns=columns)
+    assert TableSource(path, columns=columns, types={"x": "float64"})[1]["x"].ravel()[0].item() == times[1]
+
+
+def test_ordinary_rounding_is_accepted_and_lost_digits_of_ids_are_not():
+    columns = {"revenue": [12.34, 123456789.12], "sum": [0.99999999, 1.0], "constant": [70000.1, 70000.1]}
+    assert read(save("t.parquet", columns)) == {name: pytest.approx(values) for name, values in columns.items()}
+    with pytest.raises(DataError, match="9007199254740993 does not fit float64"):
+        read(save("t.parquet", {"id": [2**53 + 1, None]}), types={"id": "float64"})
+
+
+def test_a_folder_that_looks_like_a_pattern_is_not_its_neighbour():
+    for folder, rows in (("runs/a[1]", slice(3)), ("runs/a1", slice(1))):
+        save(f"{folder}/t.csv", rows=rows)
+    assert [len(TableSource(path)) for path in ("runs/a[1]/*.csv", "*/a[1]/t.csv", "runs/a[12]/*.csv")] == [3, 3, 1]
 
 
 def test_the_types_of_parquet():
@@ -248,7 +289,7 @@ def test_json_lines_as_they_are_saved(caplog):
     assert read("t.jsonl", types={"price": "float32"})["price"] == [2.5, 3]
 
 
-def test_json_lines_whose_types_settle_late():
+def test_json_lines_whose_types_change_late():
     rows = read(jsonl('{"n": 1, "note": null}\n' * 5000 + '{"n": 0.5, "note": "x"}\n'))
     assert (len(rows["n"]), rows["n"][-2:], rows["note"][-2:]) == (5001, [1, 0.5], [None, "x"])
 
@@ -256,15 +297,12 @@ def test_json_lines_whose_types_settle_late():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('[{"a": 1}]', "line 1: this is a JSON array"),
-        ('{"a": 1}\n\n{"a": ', "line 3: .* is not one JSON object"),
-        ('{\n"a": 1\n}', "line 1: .* is not one JSON object"),
-        ('{"a": 1}\n7', "line 2: '7' is not a JSON object"),
-        ('{"a": 1, "a": 2}', "the key 'a' stands twice"),
-        (
-            '{"a": 1}\n{"a": 2}\n{"a": "n/a"}\n{"a": 3}',
-            "line 3, column 'a': 'n/a' cannot be stored beside the 2 of line 2",
-        ),
+        ('[{"a": 1}]\n[{"a": 2}]', "line 1: a row must be a JSON object"),
+        ('{"a": 1}\n\n{"a": ', "line 3: invalid JSON"),
+        ('[\n{"a": 1},\n{"a": }\n]', "line 3: invalid JSON"),
+        ('[{"a": 1}, 7]', "item 2 of the array in line 1: a row must be a JSON object, not 7"),
+        ('{"a": 1, "a": 2}', "duplicate key 'a'"),
+        ('{"a": 1}\n{"a": 2}\n{"a": "n/a"}\n{"a": 3}', "line 3, column 'a': 'n/a' does not fit the column"),
         ('{"a": 1}\n{"a": 99999999999999999999}', "line 2, column 'a'"),
         ('{"a": 1}\n' * 4096 + '{"a": "x"}', "changes its type"),
         ("\n\n", "has no rows"),
