@@ -6,6 +6,7 @@ A library may import another only when it is called, so these go through each on
 import os
 from pathlib import Path
 
+import fsspec
 import torch
 
 import drawbar
@@ -112,8 +113,10 @@ def precision():
 def tables():
     _predictions("rows.parquet")
     _trains_on({"use": "table", "path": "rows.parquet", "columns": {"x": "inputs"}}, "x")
-    Path("rows.csv").write_text("a,b,c,d\n0.5,1.5,2.5,3.5\n")
-    _trains_on({"use": "table", "path": "rows.csv", "columns": {"x": list("abcd")}}, "x")
+    for name in ("rows.csv", "rows.csv.zst", "rows.csv.lz4"):
+        with fsspec.open(name, "wb", compression="infer") as file:
+            file.write(b"a,b,c,d\n0.5,1.5,2.5,3.5\n")
+        _trains_on({"use": "table", "path": name, "columns": {"x": list("abcd")}}, "x")
 
 
 def tensorboard():

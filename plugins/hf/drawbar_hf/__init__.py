@@ -1,4 +1,4 @@
-"""Fine-tuning of transformers models: models, tokenised sources, losses, prediction and export."""
+"""Fine-tuning of transformers models: models, tokenized sources, losses, prediction and export."""
 
 from drawbar_hf.exporting import export
 from drawbar_hf.losses import ClassificationLoss, NextTokenLoss

@@ -1,10 +1,8 @@
-"""Renders a conversation with the tokenizer's template, and finds the assistant's turns in it."""
+"""Renders a conversation with the tokenizer's chat template, and finds the assistant's turns in it."""
 
 from __future__ import annotations
 
-import json
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,17 +10,17 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import drawbar
+from drawbar_hf.formats import Conversation, Message, has_parts
+from drawbar_hf.probing import Probe, marker, spellings
 from drawbar_hf.rows import Row
 
-Message = dict[str, Any]
 Span = tuple[int, int]
 
-_ROLES = ("system", "user", "assistant", "tool")
-_MARKS_TURNS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
 class Passage(NamedTuple):
-    """A text, and the spans of its characters that the model is to learn."""
+    """A text, and the spans of its characters that are targets."""
 
     row: Row
     text: str
@@ -32,81 +30,108 @@ class Passage(NamedTuple):
 
 
 class Chat:
-    """The conversation of one row: its `messages`, or its `prompt` and `completion` as lists of messages."""
+    """A conversation of which the template renders every piece. Anything else is an error."""
 
-    def __init__(self, row: Row, role: str, tokenizer: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, row: Row, conversation: Conversation, tokenizer: Any, options: Mapping[str, Any]) -> None:
         if not tokenizer.chat_template:
             raise drawbar.ConfigError(
                 f"has no chat template, which {row.place} needs. Give one as {{name: ..., chat_template: FILE}}.",
                 "tokenizer",
             )
-        self._row, self.messages = row, messages_in(row, role)
-        tools = row.get("tools") or None
-        try:
-            self._tools = json.loads(tools) if isinstance(tools, str) else tools  # as Arrow tables often hold them
-        except ValueError as error:
-            raise row.error(f"its tools are text, but not JSON: {error}") from None
+        self._row, self._targets, self._tools = row, conversation.targets, conversation.tools
         self._template = tokenizer.get_chat_template(None, self._tools)
         self._variables = {**tokenizer.special_tokens_map, **options}
+        self._messages = self._spelled_for_template(conversation.messages)
 
-    def prompt(self, count: int) -> str:
-        """The first `count` messages, and what opens the assistant's answer."""
-        return self._render(count, add_generation_prompt=True)[0]
+    def prompt(self) -> str:
+        """All messages, and what opens the assistant's answer."""
+        count = len(self._messages)
+        prompt = self._render(count, add_generation_prompt=True)[0]
+        # A trailing space belongs to the answer's first token.
+        return opening.rstrip(" ") if (opening := self._own_opening(count, prompt)) else prompt
 
-    def passages(self, first: int = 0) -> Iterator[Passage]:
-        """With the assistant's turns from message `first` on as the spans."""
-        if _MARKS_TURNS.search(self._template):
-            text, spans = self._render(len(self.messages), return_assistant_tokens_mask=True)
-            skipped = len(self._render(first, return_assistant_tokens_mask=True)[1]) if first else 0
-            yield Passage(self._row, text, spans[skipped:], True)
+    def passages(self) -> Iterator[Passage]:
+        """With the target turns as the spans."""
+        if _GENERATION_TAG.search(self._template):
+            yield self._tagged_passage()
             return
         text, spans = "", []
-        for index, message in enumerate(self.messages):
-            if message["role"] == "assistant" and index >= max(first, 1):
-                longer = self._render(index + 1)[0]
-                # A template may rewrite earlier turns, as by dropping their reasoning. Each is learnt as it was given.
-                if not longer.startswith(text):
-                    yield Passage(self._row, text, spans, True)
-                    spans = []
-                text = longer
-                spans.append((self._start_of_turn(index, text), len(text)))
+        for index in filter(None, self._targets):  # a first message has no prompt
+            longer = self._render(index + 1)[0]
+            # A template may rewrite earlier turns, as by dropping their reasoning. Each is trained on as it was given.
+            if not longer.startswith(text):
+                yield Passage(self._row, text, spans, True)
+                spans = []
+            text = longer
+            spans.append((self._start_of_turn(index, text), len(text)))
         yield Passage(self._row, text, spans, True)
 
+    def _tagged_passage(self) -> Passage:
+        def spans_before(index: int) -> int:
+            return len(self._render(index, return_assistant_tokens_mask=True)[1]) if index else 0
+
+        text, spans = self._render(len(self._messages), return_assistant_tokens_mask=True)
+        for index, message in reversed(list(enumerate(self._messages))):
+            if message["role"] == "assistant" and index not in self._targets:
+                del spans[spans_before(index) : spans_before(index + 1)]
+        return Passage(self._row, text, spans, True)
+
     def _start_of_turn(self, index: int, text: str) -> int:
-        prompt = self.prompt(index)
+        prompt = self._render(index, add_generation_prompt=True)[0]
+        prompt = self._own_opening(index, prompt) or prompt
         start = _common_length(prompt, text)
         if start < len(prompt) and start < _common_length(prompt, self._render(index)[0]):
             raise self._row.error(
                 f"the chat template rewrites what comes before message {index + 1} once that is added, so the "
-                "assistant's turn cannot be found. Give the tokenizer a chat_template with {% generation %} marks."
+                "assistant's turn cannot be found. Give the tokenizer a chat_template with {% generation %} tags."
             )
         return start
 
+    def _own_opening(self, count: int, prompt: str) -> str | None:
+        """For a template that ignores `add_generation_prompt`: all that it writes before the answer's content."""
+        if "add_generation_prompt" in self._template and prompt != self._render(count)[0]:
+            return None
+        content = [{"type": "text", "text": marker(0)}] if any(map(has_parts, self._messages)) else marker(0)
+        messages = [*self._messages[:count], {"role": "assistant", "content": content}]
+        opening, found, _ = self._apply(messages, self._tools)[0].partition(marker(0))
+        return opening if found and opening.rstrip() != prompt.rstrip() else None
+
+    def _spelled_for_template(self, messages: list[Message]) -> list[Message]:
+        errors = []
+        for spelling in spellings(messages):
+            try:
+                self._check_nothing_is_dropped(Probe(spelling, self._tools))
+                return spelling
+            except drawbar.DataError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _check_nothing_is_dropped(self, probe: Probe) -> None:
+        text = self._apply(probe.messages, probe.tools)[0]
+        for piece in probe.pieces:
+            if piece.is_in(text):
+                continue
+            # What a template drops from earlier turns is still in the sample of the turn that it belongs to.
+            later = range(piece.message, len(probe.messages))
+            turn = next((index for index in later if probe.messages[index]["role"] == "assistant"), later[-1])
+            if not piece.is_in(self._apply(probe.messages[: turn + 1], probe.tools)[0]):
+                raise self._row.error(
+                    f"the chat template does not render {piece.what}. Give the tokenizer a chat_template that does, "
+                    "or remove that from the row."
+                )
+
     def _render(self, count: int, **switches: Any) -> tuple[str, list[Span]]:
+        return self._apply(self._messages[:count], self._tools, **switches)
+
+    def _apply(self, messages: list[Message], tools: Any, **switches: Any) -> tuple[str, list[Span]]:
         try:
             rendered: Any = render_jinja_template(
-                [self.messages[:count]], self._tools, chat_template=self._template, **switches, **self._variables
+                [messages], tools, chat_template=self._template, **switches, **self._variables
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise self._row.error(f"the chat template fails: {error}") from None
         (text,), spans = rendered
-        return self._row.whole(text), spans[0] if spans else []
-
-
-def messages_in(row: Row, role: str) -> list[Message]:
-    messages = row.require(role)
-    if not isinstance(messages, list) or not messages:
-        raise row.error(f"'{row.columns.get(role, role)}' must be a list of messages, not {messages!r:.60}")
-    for number, message in enumerate(messages, 1):
-        said = isinstance(message, Mapping) and (message.get("content") is not None or message.get("tool_calls"))
-        if not said or not isinstance(message.get("role"), str):
-            raise row.error(f"message {number} needs a 'role' and a 'content', and is {message!r:.80}")
-        # Other roles are the template's business, but a misspelt assistant's turn would silently not be learnt.
-        meant = "".join(filter(str.isalpha, unicodedata.normalize("NFKD", message["role"]))).lower()
-        if meant in _ROLES and meant != message["role"]:
-            raise row.error(f"message {number} has the role {message['role']!r}. Write it as '{meant}'.")
-    # A table gives each message the fields of all, and a template would print those that are None.
-    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+        return self._row.valid_text(text), spans[0] if spans else []
 
 
 def _common_length(one: str, other: str) -> int:

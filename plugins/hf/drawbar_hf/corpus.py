@@ -1,4 +1,4 @@
-"""Tokenised documents and the samples that they form: written once to a cache, then mapped into memory."""
+"""Tokenized documents and the samples that they form: written once to a cache, then mapped into memory."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from drawbar_hf.packing import pack
 from drawbar_hf.rows import Row, Rows
 from drawbar_hf.tokenizer import digest_of
 
-_VERSION = 2  # of the files, and of what the encoders make of a row
+_VERSION = 3  # of the files, and of what the encoders make of a row
 _ARRAYS = {
     "tokens": np.int32,
-    "marks": np.uint8,
+    "mask": np.uint8,
     "ends": np.int64,  # of each document among the tokens, after a first 0
     "rows": np.int64,
     "labels": np.int64,
@@ -34,19 +34,19 @@ _ARRAYS = {
     "sample_ends": np.int64,  # of each sample among the members, after a first 0
 }
 _PROGRESS_EVERY_IN_S = 10
-_log = logging.getLogger("drawbar")  # every rank has the same to say
+_log = logging.getLogger("drawbar")  # every rank would log the same
 
 
 class Document(NamedTuple):
     row: int
     tokens: Sequence[int] | NDArray[Any]
-    marks: NDArray[Any]
+    mask: NDArray[Any]
     """One small number for each token."""
     label: int = -1
 
 
-class Notes:
-    """Counts what was not taken as it stood."""
+class RowWarnings:
+    """Counts the rows that were truncated or dropped."""
 
     def __init__(self) -> None:
         self.counts: dict[str, tuple[int, str]] = {}
@@ -56,7 +56,7 @@ class Notes:
         self.counts[what] = count + 1, first
 
 
-Encoder = Callable[[Iterable[Row], Any, Notes], Iterator[Document]]
+Encoder = Callable[[Iterable[Row], Any, RowWarnings], Iterator[Document]]
 """Its repr must name all that it depends on."""
 
 
@@ -64,25 +64,27 @@ class Corpus:
     """With `pack_to`, documents share samples of up to that many tokens."""
 
     def __init__(
-        self, rows: Rows, tokenizer: Any, encoder: Encoder, cache_dir: Path | None, pack_to: int | None = None
+        self, rows: Rows, tokenizer: Any, encoder: Encoder, cache_dir: str | Path | None, pack_to: int | None = None
     ) -> None:
         self.tokenizer_digest = digest_of(tokenizer)
-        inputs = [rows.version(), self.tokenizer_digest, tokenizer.truncation_side, repr(encoder), pack_to]
+        content = rows.cache_key()
+        inputs = [content, self.tokenizer_digest, tokenizer.truncation_side, repr(encoder), pack_to]
         key = hashlib.sha256(json.dumps([_VERSION, transformers.__version__, *inputs]).encode()).hexdigest()[:32]
-        cache = cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "drawbar" / "hf"
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "drawbar" / "hf"
+        cache = Path(cache_dir).expanduser() if cache_dir else default
         self._folder = (cache / key).absolute()
         try:
-            if not _is_whole(self._folder):
+            if not _is_complete(self._folder):
                 cache.mkdir(parents=True, exist_ok=True)
                 with filelock.FileLock(cache / f"{key}.lock"):  # one rank works, and the others wait for it
-                    if not _is_whole(self._folder):
-                        _write(self._folder, rows, tokenizer, encoder, pack_to)
+                    if not _is_complete(self._folder):
+                        _write(self._folder, rows, content, tokenizer, encoder, pack_to)
         except OSError as error:
             if isinstance(error, drawbar.DrawbarError):
                 raise
             raise drawbar.StorageError(f"cannot keep tokens in {cache}: {error}. Set another cache_dir.") from None
         self._open()
-        for what, (count, first) in self._notes.items():
+        for what, (count, first) in self._warnings.items():
             _log.warning("%s: %s of %s rows %s. The first is %s.", rows.name, f"{count:,}", self._rows, what, first)
 
     def __len__(self) -> int:
@@ -94,7 +96,7 @@ class Corpus:
         for member in arrays["members"][slice(*arrays["sample_ends"][index : index + 2])]:
             part = slice(*arrays["ends"][member : member + 2])
             row, label = int(arrays["rows"][member]), int(arrays["labels"][member])
-            documents.append(Document(row, arrays["tokens"][part], arrays["marks"][part], label))
+            documents.append(Document(row, arrays["tokens"][part], arrays["mask"][part], label))
         return documents
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,11 +108,11 @@ class Corpus:
         self._open()
 
     def _open(self) -> None:
-        facts = json.loads((self._folder / "facts.json").read_bytes())
-        self.fingerprint: str = facts["fingerprint"]
-        self.longest: int = facts["longest"]
-        self.highest_token: int = facts["highest_token"]
-        self._notes, self._rows = facts["notes"], f"{facts['rows']:,}"
+        metadata = json.loads((self._folder / "metadata.json").read_bytes())
+        self.fingerprint: str = metadata["fingerprint"]
+        self.longest: int = metadata["longest"]
+        self.highest_token: int = metadata["highest_token"]
+        self._warnings, self._rows = metadata["warnings"], f"{metadata['rows']:,}"
         self._arrays = _mapped(self._folder, _ARRAYS)
 
 
@@ -118,23 +120,27 @@ def _mapped(folder: Path, names: Iterable[str]) -> dict[str, NDArray[Any]]:
     return {name: np.asarray(np.memmap(folder / name, _ARRAYS[name], "r")) for name in names}
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
-        sizes = json.loads((folder / "facts.json").read_bytes())["sizes"]
+        sizes = json.loads((folder / "metadata.json").read_bytes())["sizes"]
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError):
         return False
 
 
-def _write(folder: Path, rows: Rows, tokenizer: Any, encoder: Encoder, pack_to: int | None) -> None:
-    """facts.json comes last, so a folder that a kill left half written is not taken for a whole one."""
+def _write(folder: Path, rows: Rows, content: Any, tokenizer: Any, encoder: Encoder, pack_to: int | None) -> None:
+    """metadata.json comes last, so a folder that a kill left half written is not taken for a complete one."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    notes, progress = Notes(), _Progress(rows)
+    warnings, progress = RowWarnings(), _Progress(rows)
     try:
-        if not _write_documents(folder, encoder(progress, tokenizer, notes)):
-            causes = "".join(f" {count:,} {what}." for what, (count, _) in notes.counts.items())
+        if not _write_documents(folder, encoder(progress, tokenizer, warnings)):
+            causes = "".join(f" {count:,} {what}." for what, (count, _) in warnings.counts.items())
             raise drawbar.DataError(f"{rows.name} gives no sample from its {progress.count:,} rows.{causes}")
+        if rows.cache_key() != content:  # or these tokens would later be served for the former content
+            raise drawbar.DataError(
+                f"{rows.name} changed while it was being tokenized. Start again once it is complete."
+            )
         lengths: NDArray[Any] = np.diff(np.fromfile(folder / "ends", np.int64))
         samples = pack(lengths, pack_to) if pack_to else np.arange(len(lengths))
         (folder / "members").write_bytes(np.argsort(samples, kind="stable").astype(np.int64).data)
@@ -144,15 +150,15 @@ def _write(folder: Path, rows: Rows, tokenizer: Any, encoder: Encoder, pack_to: 
             with open(folder / name, "rb") as file:
                 os.fsync(file.fileno())
                 digest.update(b"" if name == "rows" else hashlib.file_digest(file, "sha256").digest())
-        facts = {
+        metadata = {
             "fingerprint": digest.hexdigest()[:16],
             "longest": int(lengths.max()),
             "highest_token": int(_mapped(folder, ["tokens"])["tokens"].max()),
             "rows": progress.count,
-            "notes": notes.counts,
+            "warnings": warnings.counts,
             "sizes": {name: (folder / name).stat().st_size for name in _ARRAYS},
         }
-        (folder / "facts.json").write_text(json.dumps(facts))
+        (folder / "metadata.json").write_text(json.dumps(metadata))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -162,9 +168,9 @@ def _write_documents(folder: Path, documents: Iterable[Document]) -> int:
     with ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / name, "wb")) for name in _ARRAYS}
         files["ends"].write(np.int64(end := 0).tobytes())
-        for row, tokens, marks, label in documents:
+        for row, tokens, mask, label in documents:
             end += len(tokens)
-            for name, values in {"tokens": tokens, "marks": marks, "ends": end, "rows": row, "labels": label}.items():
+            for name, values in {"tokens": tokens, "mask": mask, "ends": end, "rows": row, "labels": label}.items():
                 files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
     return end
 
@@ -174,10 +180,10 @@ class _Progress:
         self._rows, self.count = rows, 0
 
     def __iter__(self) -> Iterator[Row]:
-        told = time.monotonic()
+        logged_at = time.monotonic()
         for row in self._rows:
             self.count += 1
-            if time.monotonic() > told + _PROGRESS_EVERY_IN_S:
-                _log.info("Tokenising, once for all later runs: %s", row.place)
-                told = time.monotonic()
+            if time.monotonic() > logged_at + _PROGRESS_EVERY_IN_S:
+                _log.info("Tokenizing, once for all later runs: %s", row.place)
+                logged_at = time.monotonic()
             yield row

@@ -14,13 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 import drawbar
 from drawbar_hf.corpus import Corpus
 from drawbar_hf.encoding import ClassEncoder, PromptEncoder, TextEncoder, TooLong
-from drawbar_hf.jsonl import Paths
+from drawbar_hf.formats import FIELDS
 from drawbar_hf.labels import Labels, class_names
-from drawbar_hf.rows import Rows
+from drawbar_hf.rows import Columns, Paths, Rows
 from drawbar_hf.tokenizer import TokenizerChoice, load_tokenizer, pad_id
+from drawbar_tables import ReadOptions
 
 IGNORED = -100
-_USUAL_LENGTH = 1024
+_DEFAULT_LENGTH = 1024
 
 Sample = dict[str, Tensor]
 
@@ -43,15 +44,17 @@ class TokenSource:
 
 
 class TextSource(TokenSource):
-    """Text, completions or chats for a causal language model to learn, tokenised once and read from a cache.
+    """Text, completions or chats for a causal language model to learn, tokenized once and read from a cache.
 
-    A row has `text`, or `prompt` and `completion`, or `messages`. Prompts and the user's turns are no targets.
+    A row has `text`, or `prompt` and `completion`, or `messages`, or the fields of ShareGPT or Alpaca. Prompts and the
+    user's turns are no targets.
 
     Args:
-        path: JSON Lines at any fsspec URL: a file, a pattern, or a list of those.
+        path: Parquet, CSV or JSON at any fsspec URL: a file, a folder, a pattern, or a list of those.
         tokenizer: A name on the Hugging Face Hub or a folder, or a mapping of `name` and further options.
         dataset: In place of `path`: a `datasets` dataset, or any other rows that have a length.
-        columns: Your own names of the fields, as in {prompt: question}.
+        columns: Your own names of the fields, as in {prompt: question}. null ignores a field.
+        read_options: How to read the files of `path`, as in {encoding: cp1252}.
         max_length: In tokens. By default 1024, or the tokenizer's limit if that is less.
         too_long: What becomes of a longer row.
         pack: Let several rows share a sample of `max_length`, without seeing each other.
@@ -65,14 +68,15 @@ class TextSource(TokenSource):
         *,
         tokenizer: TokenizerChoice,
         dataset: Any = None,
-        columns: Mapping[str, str] | None = None,
+        columns: Columns | None = None,
+        read_options: ReadOptions | None = None,
         max_length: int | None = None,
         too_long: TooLong = "truncate",
         pack: bool = False,
         chat_options: Mapping[str, Any] | None = None,
-        cache_dir: Path | None = None,
+        cache_dir: str | Path | None = None,
     ) -> None:
-        rows = Rows(path, dataset, columns, ["text", "prompt", "completion", "messages", "tools"])
+        rows = Rows(path, dataset, columns, read_options, FIELDS)
         loaded, self.packed = load_tokenizer(tokenizer), pack
         encoder = TextEncoder(_length(max_length, loaded), too_long, dict(chat_options or {}))
         super().__init__(Corpus(rows, loaded, encoder, cache_dir, encoder.max_length if pack else None), loaded)
@@ -82,7 +86,7 @@ class TextSource(TokenSource):
         tokens = _joined([document.tokens for document in documents])
         positions = _joined([np.arange(len(document.tokens)) for document in documents])
         # A document's first token is no target: the one before it belongs to another.
-        targets = _joined([document.marks for document in documents]).bool() & (positions > 0)
+        targets = _joined([document.mask for document in documents]).bool() & (positions > 0)
         sample = {"input_ids": tokens, "labels": torch.where(targets, tokens, IGNORED)}
         return sample | {"position_ids": positions} if self.packed else sample
 
@@ -108,8 +112,8 @@ class TextSource(TokenSource):
 class PromptSource(TokenSource):
     """Prompts for `drawbar_hf:generate`, one for each row, padded on the left.
 
-    The rows, `path`, `tokenizer`, `dataset`, `columns`, `chat_options` and `cache_dir` are as for `hf_text`.
-    A completion, or a last message of the assistant, is left out.
+    The rows, `path`, `tokenizer`, `dataset`, `columns`, `read_options`, `chat_options` and `cache_dir` are as for
+    `hf_text`. A completion, or a last message of the assistant, is left out.
     """
 
     def __init__(
@@ -118,11 +122,12 @@ class PromptSource(TokenSource):
         *,
         tokenizer: TokenizerChoice,
         dataset: Any = None,
-        columns: Mapping[str, str] | None = None,
+        columns: Columns | None = None,
+        read_options: ReadOptions | None = None,
         chat_options: Mapping[str, Any] | None = None,
-        cache_dir: Path | None = None,
+        cache_dir: str | Path | None = None,
     ) -> None:
-        rows, loaded = Rows(path, dataset, columns, ["text", "prompt", "messages", "tools"]), load_tokenizer(tokenizer)
+        rows, loaded = Rows(path, dataset, columns, read_options, FIELDS), load_tokenizer(tokenizer)
         super().__init__(Corpus(rows, loaded, PromptEncoder(dict(chat_options or {})), cache_dir), loaded)
 
     def __getitem__(self, index: int) -> Sample:
@@ -136,7 +141,7 @@ class ClassSource(TokenSource):
     """Texts to classify, cut to `max_length` tokens. A row has `text`, perhaps `text_pair`, and a `label`.
 
     `labels` are the model's classes, and a label is one of them or its number. Without `labels` none is read, as for
-    inference. `path`, `tokenizer`, `dataset`, `columns` and `cache_dir` are as for `hf_text`.
+    inference. `path`, `tokenizer`, `dataset`, `columns`, `read_options` and `cache_dir` are as for `hf_text`.
     """
 
     def __init__(
@@ -146,12 +151,16 @@ class ClassSource(TokenSource):
         tokenizer: TokenizerChoice,
         labels: Labels | None = None,
         dataset: Any = None,
-        columns: Mapping[str, str] | None = None,
+        columns: Columns | None = None,
+        read_options: ReadOptions | None = None,
         max_length: int | None = None,
-        cache_dir: Path | None = None,
+        cache_dir: str | Path | None = None,
     ) -> None:
         self.labels = None if labels is None else class_names(labels)
-        rows, loaded = Rows(path, dataset, columns, ["text", "text_pair", "label"]), load_tokenizer(tokenizer)
+        rows, loaded = (
+            Rows(path, dataset, columns, read_options, ["text", "text_pair", "label"]),
+            load_tokenizer(tokenizer),
+        )
         self._has_types = "token_type_ids" in loaded.model_input_names
         encoder = ClassEncoder(_length(max_length, loaded), self.labels)
         super().__init__(Corpus(rows, loaded, encoder, cache_dir), loaded)
@@ -160,7 +169,7 @@ class ClassSource(TokenSource):
         (document,) = self.corpus[index]
         sample = {"input_ids": _joined([document.tokens])}
         if self._has_types:
-            sample["token_type_ids"] = _joined([document.marks])
+            sample["token_type_ids"] = _joined([document.mask])
         return sample if self.labels is None else sample | {"labels": torch.tensor(document.label)}
 
     def collate_samples(self, samples: Sequence[Sample]) -> Sample:
@@ -174,7 +183,7 @@ class ClassSource(TokenSource):
 
 def _length(max_length: int | None, tokenizer: Any) -> int:
     if max_length is None:
-        return int(min(_USUAL_LENGTH, tokenizer.model_max_length))
+        return int(min(_DEFAULT_LENGTH, tokenizer.model_max_length))
     if max_length < (least := 2 + tokenizer.num_special_tokens_to_add(pair=True)):
         raise drawbar.ConfigError(f"must be {least} or more, not {max_length}", "max_length")
     return max_length

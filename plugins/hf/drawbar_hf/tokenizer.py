@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
 import transformers
+import webencodings
 from transformers import PreTrainedTokenizerBase
 
 import drawbar
@@ -32,10 +34,12 @@ TokenizerChoice: TypeAlias = str | Path | TokenizerOptions | PreTrainedTokenizer
 
 def load_tokenizer(choice: TokenizerChoice) -> Any:
     tokenizer: Any = TokenizerOptions(name=choice) if isinstance(choice, str | Path) else choice
+    if isinstance(tokenizer, Mapping):
+        tokenizer = _options(tokenizer)
     if isinstance(tokenizer, TokenizerOptions):
         tokenizer = _load(tokenizer)
     if not hasattr(tokenizer, "backend_tokenizer"):
-        message = f"a {type(tokenizer).__name__} does not tell where its tokens lie. Use one with a tokenizer.json."
+        message = f"a {type(tokenizer).__name__} gives no token offsets. Use one with a tokenizer.json."
         raise drawbar.ConfigError(message, "tokenizer")
     return tokenizer
 
@@ -49,8 +53,20 @@ def digest_of(tokenizer: Any) -> str:
     """Follows what the tokenizer makes of a text, and not where it came from."""
     rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}  # set by each call
     special = tokenizer.special_tokens_map | {"pad_token": None}  # set on loading, if there is none
-    facts = [rules, tokenizer.chat_template, special, tokenizer.split_special_tokens]
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+    settings = [rules, tokenizer.chat_template, special, tokenizer.split_special_tokens]
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+
+
+def _options(given: Mapping[str, Any]) -> TokenizerOptions:
+    known = attrs.fields_dict(TokenizerOptions)
+    for key in given.keys() - known.keys():
+        raise drawbar.ConfigError(f"unknown key. {drawbar.suggest(key, known)}", f"tokenizer.{key}")
+    return TokenizerOptions(**given)
+
+
+def _read_text(path: str | Path) -> str:
+    text: str = webencodings.decode(Path(path).read_bytes(), "utf-8", "strict")[0]
+    return text.replace("\r\n", "\n")
 
 
 def _load(options: TokenizerOptions) -> Any:
@@ -66,7 +82,7 @@ def _load(options: TokenizerOptions) -> Any:
         tokenizer.pad_token = tokenizer.eos_token
     if options.chat_template:
         try:
-            tokenizer.chat_template = options.chat_template.read_text("utf-8-sig")
+            tokenizer.chat_template = _read_text(options.chat_template)
         except (OSError, UnicodeError) as error:
             raise drawbar.ConfigError(f"cannot read it as UTF-8 text: {error}", "tokenizer.chat_template") from None
     return tokenizer

@@ -1,4 +1,4 @@
-"""JSON Lines as people save them, and the cache of their tokens."""
+"""Files as people save them, and the cache of their tokens."""
 
 import gzip
 import json
@@ -6,12 +6,13 @@ import os
 import pickle
 from pathlib import Path
 
+import datasets
 import fsspec
 import pytest
 import torch
 
 import drawbar
-from drawbar_hf import TextSource, corpus
+from drawbar_hf import ClassSource, TextSource, corpus
 from tiny_transformers import completions, write_rows
 
 TEXTS = ["über naïve 猫", "red\u2028cat\x85dog", "  blue\r\n\tbird ", "007 and 1e3"]
@@ -31,7 +32,9 @@ def texts_of(path, words):
         ("gaps.jsonl", ("\n" + CLEAN.replace("\n", " \n\n")).rstrip().encode()),
         ("joined.jsonl", CLEAN.replace("\n{", "\n\ufeff{").encode()),
         ("escaped.json", "\n".join(json.dumps({"id": 1, "text": text}) for text in TEXTS).encode()),
-        ("packed.jsonl.gz", gzip.compress(CLEAN.encode(), mtime=0)),
+        ("array.json", json.dumps([{"text": text} for text in TEXTS], indent=2).encode("utf-16")),
+        ("no_suffix", CLEAN.encode()),
+        ("compressed.jsonl.gz", gzip.compress(CLEAN.encode(), mtime=0)),
         ("my data [v2].jsonl", CLEAN.encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -44,10 +47,9 @@ def test_text_stays_as_it_was_written(words, name, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN[:-5].encode(), "line 4: cannot read"),
-        (json.dumps([{"text": "cat"}], indent=2).encode(), "line 1: .*one whole object on each line"),
-        ('{"text": "cat"}\n{"text": "über"}'.encode("cp1252"), "line 2: this is not UTF-8"),
-        (b'{"text": "cat", "text": "dog"}', "line 1: .*'text' twice"),
+        (CLEAN[:-5].encode(), "line 4: invalid JSON"),
+        ('{"text": "cat"}\n{"text": "über"}'.encode("cp1252"), "line 2: this is not UTF-8.*`read_options`"),
+        (b'{"text": "cat", "text": "dog"}', "line 1: .*duplicate key 'text'"),
         (b"", "gives no sample from its 0 rows"),
     ],
 )
@@ -68,9 +70,58 @@ def test_patterns_and_lists_name_several_files(words):
         write_rows(f"{name}.jsonl", [{"text": f"cat {name}"}])
     assert texts_of("*.jsonl", words) == ["cat a", "cat b"]
     assert texts_of(["b.jsonl", "a*"], words) == ["cat b", "cat a"]
-    for path, message in [("c.jsonl", "not found"), ("c*", "not found"), (".", "is a folder"), ([], "names no file")]:
+    assert texts_of(".", words) == ["cat a", "cat b"]
+    for path, message in [("c.jsonl", "not found"), ("c*", "no file matches"), ([], "names no file")]:
         with pytest.raises(drawbar.ConfigError, match=f"^path: .*{message}"):
             TextSource(path, tokenizer=words)
+
+
+def test_a_patterns_files_are_in_plain_order(words):
+    for name in ("2", "10", "_more"):
+        write_rows(f"{name}.jsonl", [{"text": f"cat {name}"}])
+    assert texts_of("*.jsonl", words) == ["cat 10", "cat 2", "cat _more"]
+
+
+@pytest.mark.parametrize("format", ["csv", "json", "parquet"])
+def test_what_datasets_writes_gives_the_samples_of_the_dataset(words, format):
+    dataset = datasets.Dataset.from_dict({"text": TEXTS, "label": [0, 1, 1, 0]})
+    if format == "parquet":  # which keeps the names of the classes, here in another order than the model's
+        dataset = dataset.cast_column("label", datasets.ClassLabel(names=["yes", "no"]))
+    getattr(dataset, f"to_{format}")(path := f"rows.{format}")
+    assert texts_of(path, words) == TEXTS
+    labels = [sample["labels"].item() for sample in ClassSource(path, tokenizer=words, labels=["no", "yes"])]
+    assert labels == ([1, 0, 0, 1] if format == "parquet" else [0, 1, 1, 0])
+
+
+def test_read_options_reach_the_reader_and_the_cache_key(words):
+    Path("rows.csv").write_bytes("text\nüber ¤\n".encode("latin-1"))
+    for encoding, text in {"latin-1": "über ¤", "iso8859-15": "über €"}.items():
+        (sample,) = TextSource("rows.csv", tokenizer=words, read_options={"encoding": encoding}, cache_dir="cache")
+        assert words.decode(sample["input_ids"][:-1]) == text
+    assert len(list(Path("cache").glob("*/tokens"))) == 2
+    with pytest.raises(drawbar.ConfigError, match=r"^read_options\.encodng: .*'encoding'"):
+        TextSource("rows.csv", tokenizer=words, read_options={"encodng": "latin-1"})
+
+
+def test_a_file_that_changes_while_it_is_tokenized_is_not_cached(words, monkeypatch):
+    def edit_then_write(*arguments):
+        write_rows("rows.jsonl", [{"text": "red dog"}])
+        write(*arguments)
+
+    write = corpus._write
+    with monkeypatch.context() as patch:
+        patch.setattr(corpus, "_write", edit_then_write)
+        with pytest.raises(drawbar.DataError, match="changed while it was being tokenized"):
+            TextSource(write_rows("rows.jsonl", [{"text": "red cat"}]), tokenizer=words)
+    assert texts_of(write_rows("rows.jsonl", [{"text": "red cat"}]), words) == ["red cat"]
+
+
+def test_a_dataset_is_cached_by_its_rows_and_not_by_its_own_fingerprint(words):
+    for text in ("red cat", "red dog"):
+        dataset = datasets.Dataset.from_dict({"text": [""]}).map(
+            lambda _, text=text: {"text": text}, new_fingerprint="a"
+        )
+        assert words.decode(TextSource(dataset=dataset, tokenizer=words)[0]["input_ids"][:-1]) == text
 
 
 @pytest.mark.slow
@@ -81,7 +132,7 @@ def test_files_are_read_from_a_store_and_a_change_there_is_seen(words, bucket):
         assert texts_of(f"{bucket}/*.gz", words) == [text]
 
 
-def test_rows_are_tokenised_once_wherever_they_lie(words, monkeypatch):
+def test_rows_are_tokenized_once_wherever_they_are(words, monkeypatch):
     first = TextSource(write_rows("rows.jsonl", completions(20)), tokenizer=words)
     monkeypatch.setattr(corpus, "_write", None)
     moved = TextSource(Path("rows.jsonl").rename("moved.jsonl"), tokenizer=words)
@@ -106,7 +157,7 @@ def test_the_cache_follows_content_options_and_tokenizer(words):
     assert len({source.fingerprint for source in seen}) == len({tuple(s[0]["input_ids"].tolist()) for s in seen}) == 5
 
 
-@pytest.mark.parametrize("name", ["tokens", "facts.json"])
+@pytest.mark.parametrize("name", ["tokens", "metadata.json"])
 def test_a_cache_that_was_left_half_written_is_made_again(words, name):
     def read():
         return list(TextSource(dataset=completions(20), tokenizer=words, cache_dir=Path("cache")))

@@ -25,16 +25,18 @@ MARKED = CHAT_TEMPLATE.replace(
     "{% if message.role == 'assistant' %}{% generation %}{{ message.content }}<|end|>{% endgeneration %}"
     "{% else %}{{ message.content }}<|end|>{% endif %}",
 )
-FORGETFUL = CHAT_TEMPLATE.replace("message.content", "message.content if loop.last else message.content.split('|')[-1]")
+DROPS_REASONING = CHAT_TEMPLATE.replace(
+    "message.content", "message.content if loop.last else message.content.split('|')[-1]"
+)
 
 
 def targets(sample, words):
-    """The text of each stretch of targets."""
-    stretches = itertools.groupby(sample["labels"].tolist(), lambda label: label != -100)
-    return [words.decode(list(labels)) for wanted, labels in stretches if wanted]
+    """The text of each run of targets."""
+    runs = itertools.groupby(sample["labels"].tolist(), lambda label: label != -100)
+    return [words.decode(list(labels)) for wanted, labels in runs if wanted]
 
 
-def test_text_is_learnt_to_its_end_which_is_marked_once(words):
+def test_text_is_a_target_to_its_end_which_is_marked_once(words):
     source = TextSource(dataset=[{"text": "red cat runs"}, {"text": "red cat runs<|end|>"}], tokenizer=words)
     assert [words.decode(sample["input_ids"]) for sample in source] == ["red cat runs<|end|>"] * 2
     assert [targets(sample, words) for sample in source] == [[" cat runs<|end|>"]] * 2
@@ -43,7 +45,7 @@ def test_text_is_learnt_to_its_end_which_is_marked_once(words):
 @pytest.mark.parametrize(
     ("prompt", "completion"), [("red cat:", " sleeps"), ("猫 über\n", "猫"), ("red:", "  blue "), ("red", "")]
 )
-def test_only_the_completion_is_learnt(words, prompt, completion):
+def test_only_the_completion_is_a_target(words, prompt, completion):
     (sample,) = TextSource(
         dataset=[{"q": prompt, "a": completion}], tokenizer=words, columns={"prompt": "q", "completion": "a"}
     )
@@ -51,7 +53,7 @@ def test_only_the_completion_is_learnt(words, prompt, completion):
     assert targets(sample, words) == [completion + "<|end|>"]
 
 
-def test_only_the_assistants_turns_are_learnt(words):
+def test_only_the_assistants_turns_are_targets(words):
     (sample,) = TextSource(dataset=[{"messages": MESSAGES}], tokenizer=words, max_length=128)
     assert sample["input_ids"].tolist() == words.apply_chat_template(MESSAGES)["input_ids"]
     assert targets(sample, words) == ["sleeps<|end|>\n", "über 猫<|end|>\n"]
@@ -77,8 +79,8 @@ def test_a_template_that_marks_the_turns_gives_the_mask_of_transformers(gpt2, wo
     assert targets({"labels": seen[0]}, words) == ["sleeps<|end|>", "über 猫<|end|>"]
 
 
-def test_a_turn_that_the_template_later_shortens_is_learnt_whole(words):
-    words.chat_template = FORGETFUL
+def test_a_turn_that_the_template_later_shortens_is_trained_on_whole(words):
+    words.chat_template = DROPS_REASONING
     messages = [
         message | {"content": "hm|" * (message["role"] == "assistant") + message["content"]} for message in MESSAGES
     ]
@@ -132,7 +134,7 @@ def test_rows_with_nothing_to_learn_are_counted_at_every_start(words, caplog):
         ({"prompt": "cat"}, "there is no 'completion'"),
         ({"text": "cat \ud83d"}, "half of a character"),
         ({"messages": "cat"}, "must be a list of messages"),
-        ({"messages": [{"from": "human", "value": "cat"}]}, "message 1 needs a 'role' and a 'content'"),
+        ({"messages": [{"who": "human", "value": "cat"}]}, "message 1 needs a 'role' and a 'content'"),
         ({"messages": [*MESSAGES, {"role": "Assistant ", "content": "cat"}]}, "message 6 .* Write it as 'assistant'"),
         ("cat", "must be one object"),
     ],
@@ -152,7 +154,10 @@ def test_a_dataset_gives_what_its_rows_give_from_a_file(words):
     torch.testing.assert_close(list(from_table), list(from_file))
     assert from_table.fingerprint == from_file.fingerprint
     assert len(TextSource(dataset=table.select([0, 1]), tokenizer=words)) == 2
-    for wrong, message in [(datasets.DatasetDict(train=table), "holds train"), (table.to_iterable_dataset(), "length")]:
+    for wrong, message in [
+        (datasets.DatasetDict(train=table), "got the splits train"),
+        (table.to_iterable_dataset(), "length"),
+    ]:
         with pytest.raises(drawbar.ConfigError, match=message):
             TextSource(dataset=wrong, tokenizer=words)
 
@@ -191,7 +196,7 @@ def test_a_label_is_a_name_or_a_number_and_never_a_guess(words):
 
 
 @pytest.mark.parametrize("text", ["red cat", "<|start|>red cat", "<|start|>red cat<|end|>"])
-def test_a_mark_that_the_text_has_already_is_not_added_again(text):
+def test_a_special_token_that_the_text_has_already_is_not_added_again(text):
     words = tiny_transformers.tokenizer(for_pairs=True)
     words.bos_token = "<|start|>"
     (sample,) = TextSource(dataset=[{"text": text}], tokenizer=words)

@@ -1,0 +1,172 @@
+"""Chats as they are published. Nothing in a row is left out of its sample without an error."""
+
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+
+import drawbar
+from drawbar_hf import PromptSource, TextSource
+from tiny_transformers import CHAT_TEMPLATE
+
+CONTENT = "{{ m.content }}"
+CALL = CONTENT + "{% for c in m.tool_calls %}{{ c.function.name }}(ARGUMENTS){% endfor %}"
+CALLS = CALL.replace("ARGUMENTS", "{{ c.function.arguments | tojson }}")
+TAGGED = (
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }};{% endgeneration %}"
+    "{% else %}{{ m.content }}{% endif %}"
+)
+
+
+def template(body=CONTENT, opening="{% if add_generation_prompt %}[assistant]\n{% endif %}"):
+    tools = "{% for t in tools or [] %}{{ t.function.name }}!{% endfor %}"
+    return tools + "{% for m in messages %}[{{ m.role }}]\n" + body + "<|end|>{% endfor %}" + opening
+
+
+def chat(*turns, **fields):
+    turns = [turn if isinstance(turn, dict) else {"content": turn} for turn in turns]
+    return {"messages": [{"role": ("user", "assistant")[i % 2]} | turn for i, turn in enumerate(turns)], **fields}
+
+
+def call(arguments, name="pet"):
+    return {"content": None, "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}]}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+@pytest.fixture
+def read(words):
+    def read(rows, body=CONTENT, **options):
+        """Each sample's text and targets."""
+        words.chat_template = body and (body if "messages" in body else template(body))
+        origin = {"path": rows} if isinstance(rows, str) else {"dataset": [rows] if isinstance(rows, dict) else rows}
+        source = TextSource(**origin, tokenizer=words, max_length=256, **options)
+        return [(words.decode(s["input_ids"]), words.decode(s["labels"][s["labels"] >= 0])) for s in source]
+
+    return read
+
+
+SYSTEM = "[system]\nbe brief<|end|>"
+EXCHANGE = "[user]\nred\n\ncat<|end|>[assistant]\nruns<|end|>"
+SHAREGPT = [{"from": "human", "value": "red\n\ncat"}, {"from": "gpt", "value": "runs"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        (chat("red\n\ncat", "runs"), None),
+        (chat(parts("red\n", "\ncat"), parts("runs")), None),
+        ({"messages": json.dumps(chat("red\n\ncat", "runs")["messages"])}, None),
+        ({"conversations": SHAREGPT}, None),
+        ({"messages": [{"role": turn["from"], "content": turn["value"]} for turn in SHAREGPT]}, None),
+        ({"instruction": "red", "input": "cat", "output": "runs"}, None),
+        ({"instruction": "red", "context": "cat", "response": "runs"}, {"output": "response"}),
+        ({"instruction": "red", "context": "cat", "response": "runs"}, {"input": "context", "output": "response"}),
+    ],
+)
+def test_each_format_gives_the_same_sample_and_prompt(read, words, row, columns):
+    assert read(row, columns=columns) == [(EXCHANGE, "runs<|end|>")]
+    assert read(row | {"system": "be brief"}, columns=columns) == [(SYSTEM + EXCHANGE, "runs<|end|>")]
+    (prompt,) = PromptSource(dataset=[row], tokenizer=words, columns=columns)
+    assert words.decode(prompt["input_ids"]) == EXCHANGE.removesuffix("runs<|end|>")
+
+
+def test_alpaca_with_a_history_and_without_a_template(read):
+    row = {"instruction": "red", "input": "cat", "output": "runs"}
+    assert read(row | {"history": [["a", "b"]]}) == read(chat("a", "b", "red\n\ncat", "runs"))
+    text = "### Instruction:\nred\n\n### Input:\ncat\n\n### Response:\nruns<|end|>"
+    assert read(row, body=None) == [(text, "runs<|end|>")]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ '' + m.content }}",
+        "{% if m.content is string %}{{ m.content }}{% endif %}",
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+    ],
+)
+@pytest.mark.parametrize("content", [str, parts])
+def test_content_is_spelled_as_the_template_expects(read, body, content):
+    assert read(chat(content("red\n\ncat"), content("runs")), body) == [(EXCHANGE, "runs<|end|>")]
+
+
+@pytest.mark.parametrize("body", [CALLS, CALL.replace("ARGUMENTS", "{{ '' + c.function.arguments }}")])
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat("go", call({"who": "猫"}), tools=[{"type": "function", "function": {"name": "pet"}}]),
+        chat("go", call('{"who": "猫"}'), tools='[{"type": "function", "function": {"name": "pet"}}]'),
+        chat("go", {"function_call": {"name": "pet", "arguments": '{"who": "猫"}'}}, functions=[{"name": "pet"}]),
+        {
+            "conversations": [
+                {"from": "human", "value": "go"},
+                {"from": "function_call", "value": '{"name": "pet", "arguments": {"who": "猫"}}'},
+            ],
+            "functions": [{"name": "pet"}],
+        },
+    ],
+)
+def test_tool_calls_are_spelled_as_the_template_expects(read, body, row):
+    answer = 'pet({"who": "猫"})<|end|>'
+    assert read(row, body) == [(f"pet![user]\ngo<|end|>[assistant]\n{answer}", answer)]
+
+
+def test_arguments_do_not_gain_the_keys_of_other_rows(read):
+    rows = [chat("go", call({"who": "cat"})), chat("go", call({"times": 2}))]
+    function = {"name": datasets.Value("string")}
+    function["arguments"] = {"who": datasets.Value("string"), "times": datasets.Value("int64")}
+    message = dict.fromkeys(["role", "content"], datasets.Value("string"))
+    message["tool_calls"] = datasets.List({"type": datasets.Value("string"), "function": function})
+    dataset = datasets.Dataset.from_list(rows, features=datasets.Features(messages=datasets.List(message)))
+    dataset.to_parquet("rows.parquet")
+    assert read(dataset, CALLS) == read("rows.parquet", CALLS) == read(rows, CALLS)
+    assert read(chat("go", call({"who": None})), CALLS)[0][1] == 'pet({"who": null})<|end|>'
+
+
+@pytest.mark.parametrize(("body", "end"), [(CONTENT, "<|end|>"), (TAGGED, ";")])
+def test_a_turn_of_weight_zero_is_context(read, body, end):
+    ((text, targets),) = read(chat("a", "red", "b", {"content": "dog", "weight": 0}, "c", "cat"), body)
+    assert "dog" in text
+    assert targets == f"red{end}cat{end}"
+
+
+def test_a_template_without_a_generation_prompt(read, words):
+    assert read(chat("red\n\ncat", "runs"), template(opening="")) == [(EXCHANGE, "runs<|end|>")]
+    (prompt,) = PromptSource(dataset=[chat("red")], tokenizer=words)
+    assert words.decode(prompt["input_ids"]) == "[user]\nred<|end|>[assistant]\n"
+
+
+@pytest.mark.parametrize(
+    ("row", "body", "message"),
+    [
+        (chat("pet it", call({}), functions=[{"name": "pet"}]), CONTENT, "not render the tool call of message 2"),
+        (chat("go", call({"who": "cat"})), CALL, "not render the arguments"),
+        (chat("a", "b", tools=[{"name": "pet"}]), CHAT_TEMPLATE, "not render the tools"),
+        (chat("a", "b", system="b"), "{{ m.content if m.role != 'system' }}", r"message 1 \(system\)"),
+        (chat("a", {"content": "b", "reasoning_content": "hm"}), CONTENT, "not render the reasoning_content"),
+        (chat("a", "<think>hm</think>b"), "{{ m.content.split('</think>')[-1] }}", "not render the reasoning"),
+        (chat([*parts("a"), {"type": "image_url", "image_url": "x"}], "b"), CONTENT, "'image_url'.*only text"),
+        (chat("a", {"content": "b", "weight": 0.5}), CONTENT, "weight must be 0 or 1"),
+        ({"conversations": [{"from": "narrator", "value": "a"}]}, CONTENT, "from 'narrator'"),
+        ({"prompt": "a", "completion": "b", "input": "cat"}, CONTENT, "'input' would be left out"),
+        ({"text": "cat", "instruction": "red", "output": "runs"}, CONTENT, "'instruction' would be left out"),
+    ],
+)
+def test_what_would_be_left_out_is_an_error(read, row, body, message):
+    with pytest.raises(drawbar.DataError, match=f"row 0 of the dataset: .*{message}"):
+        read(row, body)
+
+
+def test_a_field_can_be_ignored_or_be_part_of_the_prompt_already(read):
+    row = {"prompt": "red cat:", "completion": " runs"}
+    assert read(row | {"input": "dog"}, columns={"input": None}) == read(row | {"input": "cat"}) == read(row)
+
+
+def test_tokenizer_options_as_a_dict_with_a_template_from_windows(gpt2, words):
+    Path("chat.jinja").write_bytes(template("{{ m.content | upper }}").replace("\n", "\r\n").encode("utf-16"))
+    (sample,) = TextSource(dataset=[chat("a", "b")], tokenizer={"name": gpt2, "chat_template": "chat.jinja"})
+    assert words.decode(sample["input_ids"]) == "[user]\nA<|end|>[assistant]\nB<|end|>"
