@@ -83,16 +83,16 @@ def digest(blocks: Sequence[Block], name: str) -> str:
         if isinstance(values, np.ndarray):
             content.update(np.ascontiguousarray(values).data)
             shapes.update(np.full(len(values), np.prod(values.shape[1:]), np.int64).data)
-        elif isinstance(values, Ragged) and (isinstance(values.items, Ragged) or values.missing.any()):
-            content.update(digest([{name: values.items}], name).encode())
-            shapes.update(np.where(values.missing, -1, np.diff(values.offsets)).data)
-        elif isinstance(values, Ragged) and isinstance(values.items, np.ndarray):
-            content.update(np.ascontiguousarray(values.items).data)
-            shapes.update((np.diff(values.offsets) * np.prod(values.items.shape[1:], dtype=np.int64)).data)
-        else:
+        elif not isinstance(values, Ragged):
             for start in range(0, len(values), _HASHED_AT_ONCE):
                 for value in _python_values(values[start : start + _HASHED_AT_ONCE]):
                     content.update(ascii(value).encode())
+        elif isinstance(values.items, Ragged) or values.missing.any():
+            content.update(digest([{name: values.items}], name).encode())
+            shapes.update(np.where(values.missing, -1, np.diff(values.offsets)).data)
+        else:
+            content.update(np.ascontiguousarray(values.items).data)
+            shapes.update((np.diff(values.offsets) * np.prod(values.items.shape[1:], dtype=np.int64)).data)
     return hashlib.sha256(content.digest() + shapes.digest()).hexdigest()
 
 

@@ -19,9 +19,9 @@ from drawbar_tables.files import HIDDEN, DataFile
 from drawbar_tables.options import Format
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_REQUESTS_AT_ONCE = 16
 _NOT_PLAIN_FILES = {
     r"(^|/)(\.hoodie(/|$)|metadata/.*\.metadata\.json$)": "a Hudi or Iceberg table, whose files include deleted rows. "
     "Export it as plain Parquet.",
@@ -48,11 +48,10 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
 
 
-def map_files(function: Callable[[DataFile], T], files: Sequence[DataFile]) -> list[T]:
-    """In threads, unless the store's client has a single connection."""
-    single = any(re.match("s?ftp:|ssh:|smb:", file.name) for file in files)
-    with ThreadPoolExecutor(1 if single else _REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(function, files))
+def in_threads(function: Callable[[Item], T], items: Sequence[Item], url: str, threads: int = 16) -> list[T]:
+    """For requests to the store of `url`. One thread, if its client has a single connection."""
+    with ThreadPoolExecutor(1 if re.match("s?ftp:|ssh:|smb:", url) else threads) as pool:
+        return list(pool.map(function, items))
 
 
 def _expand(entry: str, format: Format | None, shell_patterns: bool) -> list[DataFile]:
@@ -118,7 +117,7 @@ def _matches(
     if "/" in pattern:
         return names
     found = []
-    kinds = map_files(lambda file: file.info.get("type"), [DataFile((folder / name).url) for name in names])
+    kinds = in_threads(lambda name: DataFile((folder / name).url).info.get("type"), names, str(folder))
     for name, kind in zip(names, kinds, strict=True):  # Spark writes a folder where others write a file
         inside = [f"{name}/{child}" for child in (folder / name).files()] if kind == "directory" else None
         found += [name] if inside is None else _without_deleted(folder, _data_files(folder, inside, format), inside)

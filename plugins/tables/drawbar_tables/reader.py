@@ -10,7 +10,7 @@ import drawbar
 from drawbar_tables.csv_file import csv_part, csv_rows
 from drawbar_tables.files import CHECKED_WHOLE, DataFile, RangeReader, store_checksum
 from drawbar_tables.json_file import json_parts, json_rows
-from drawbar_tables.listing import Paths, find_files, map_files
+from drawbar_tables.listing import Paths, find_files, in_threads
 from drawbar_tables.options import Format, ReadOptions
 from drawbar_tables.parquet import ParquetFile
 from drawbar_tables.parts import Part
@@ -47,7 +47,7 @@ class RowReader:
     def cache_key(self) -> str:
         """Changes with the rows. It covers all bytes up to 1 GB; beyond that, samples and each file's version."""
         files = list(self._formats)
-        infos = map_files(DataFile.stat, files)
+        infos = in_threads(DataFile.stat, files, str(files[0]))
         total = sum(info.get("size") or 0 for info in infos)
         digest, offset = hashlib.sha256(repr(self._options).encode()), 0
         for file, info in zip(files, infos, strict=True):
@@ -76,7 +76,8 @@ def read_parts(path: Paths, options: ReadOptions, selection: Selection) -> list[
         raise drawbar.ConfigError(f"names files of several formats: {found}. Narrow it, as in 'data/*.csv'.", "path")
     parts: list[Part] = []
     if "parquet" in examples:
-        parts += (group for file in map_files(ParquetFile, files) for group in file.row_groups(selection))
+        footers = in_threads(ParquetFile, files, str(files[0]))
+        parts += (group for file in footers for group in file.row_groups(selection))
     elif empty := [file for file in files if file.info.get("size") == 0 and not file.is_spark_part]:
         raise drawbar.DataError(f"{empty[0]} is empty")
     elif "csv" in examples:

@@ -14,11 +14,13 @@ import drawbar
 from drawbar_tables.blocks import Block, Indices, Taken, digest, join, merged, take
 from drawbar_tables.decoding import Decoder
 from drawbar_tables.files import CHECKED_WHOLE, store_checksum
+from drawbar_tables.listing import in_threads
 from drawbar_tables.parquet import RowGroup
 from drawbar_tables.parts import Part
 
 _MOST_LANES = 64
 _FEW_LANES = 4
+_CHECKED_ROW_GROUPS = 5000  # each takes requests of its own
 _SAMPLED_ROW_GROUPS = 16
 _MEMORY_SLACK = 50e6
 
@@ -150,12 +152,11 @@ class RowGroups(Rows):
     def checksum(self) -> str:
         """Of all stored bytes of the fields; for large data, of some row groups and the store's checksums."""
         groups, digest = self._groups, hashlib.sha256()
-        if sum(group.stored_size(self._names) for group in groups) > CHECKED_WHOLE:
+        if len(groups) > _CHECKED_ROW_GROUPS or sum(group.stored_size(self._names) for group in groups) > CHECKED_WHOLE:
             files = dict.fromkeys(group.file for group in groups)
             digest.update(ascii([store_checksum(file.info) for file in files]).encode())
             groups = groups[:: -(-len(groups) // _SAMPLED_ROW_GROUPS)]
-        for group in groups:
-            digest.update(group.checksum(self._names))
+        digest.update(b"".join(in_threads(lambda group: group.checksum(self._names), groups, str(groups[0].file), 4)))
         return digest.hexdigest()[:16]
 
     def _block(self, number: int) -> Block:
