@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jinja2
@@ -11,7 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import drawbar
 from drawbar_hf.formats import Conversation, Message, has_parts
-from drawbar_hf.probing import Probe, marker, spellings
+from drawbar_hf.probing import Piece, Probe, marker, spellings
 from drawbar_hf.rows import Row
 
 Span = tuple[int, int]
@@ -55,7 +56,7 @@ class Chat:
         if _GENERATION_TAG.search(self._template):
             yield self._tagged_passage()
             return
-        text, spans = "", []
+        text, spans = "", list[Span]()
         for index in filter(None, self._targets):  # a first message has no prompt
             longer = self._render(index + 1)[0]
             # A template may rewrite earlier turns, as by dropping their reasoning. Each is trained on as it was given.
@@ -89,36 +90,46 @@ class Chat:
 
     def _own_opening(self, count: int, prompt: str) -> str | None:
         """For a template that ignores `add_generation_prompt`: all that it writes before the answer's content."""
-        if "add_generation_prompt" in self._template and prompt != self._render(count)[0]:
+        # After a tool's result, a template may leave it to the model to open its turn.
+        follows_tool = self._messages[count - 1]["role"] == "tool"
+        if "add_generation_prompt" in self._template and (follows_tool or prompt != self._render(count)[0]):
             return None
         content = [{"type": "text", "text": marker(0)}] if any(map(has_parts, self._messages)) else marker(0)
         messages = [*self._messages[:count], {"role": "assistant", "content": content}]
-        opening, found, _ = self._apply(messages, self._tools)[0].partition(marker(0))
+        opening, found, _ = self._text(messages, self._tools).partition(marker(0))
         return opening if found and opening.rstrip() != prompt.rstrip() else None
 
     def _spelled_for_template(self, messages: list[Message]) -> list[Message]:
-        errors = []
+        failures, dropped = [], []
         for spelling in spellings(messages):
+            probe = Probe(spelling, self._tools)
             try:
-                self._check_nothing_is_dropped(Probe(spelling, self._tools))
-                return spelling
+                text = self._text(probe.messages, probe.tools)
+                missing = [piece for piece in probe.pieces if not self._is_rendered(piece, probe, text)]
             except drawbar.DataError as error:
-                errors.append(error)
-        raise errors[0]
-
-    def _check_nothing_is_dropped(self, probe: Probe) -> None:
-        text = self._apply(probe.messages, probe.tools)[0]
-        for piece in probe.pieces:
-            if piece.is_in(text):
+                failures.append(error)
                 continue
-            # What a template drops from earlier turns is still in the sample of the turn that it belongs to.
-            later = range(piece.message, len(probe.messages))
-            turn = next((index for index in later if probe.messages[index]["role"] == "assistant"), later[-1])
-            if not piece.is_in(self._apply(probe.messages[: turn + 1], probe.tools)[0]):
-                raise self._row.error(
-                    f"the chat template does not render {piece.what}. Give the tokenizer a chat_template that does, "
-                    "or remove that from the row."
-                )
+            if missing:
+                dropped.append(missing)
+            elif not probe.prefers_objects(text, partial(self._text, tools=probe.tools)):
+                return spelling
+        if not dropped:
+            raise failures[0]
+        raise self._row.error(
+            f"the chat template does not render {min(dropped, key=len)[0].what}. Give the tokenizer a chat_template "
+            "that does, or remove that from the row."
+        )
+
+    def _is_rendered(self, piece: Piece, probe: Probe, text: str) -> bool:
+        """What a template drops from earlier turns is still in the sample of the turn that it belongs to."""
+        if piece.is_in(text):
+            return True
+        later = range(piece.message, len(probe.messages))
+        turn = next((index for index in later if probe.messages[index]["role"] == "assistant"), later[-1])
+        return piece.is_in(self._text(probe.messages[: turn + 1], probe.tools))
+
+    def _text(self, messages: list[Message], tools: Any) -> str:
+        return self._apply(messages, tools)[0]
 
     def _render(self, count: int, **switches: Any) -> tuple[str, list[Span]]:
         return self._apply(self._messages[:count], self._tools, **switches)

@@ -9,10 +9,11 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import drawbar
 from drawbar_hf.formats import Message, has_parts, with_text
 
 _TEXT_KEYS = ("content", "reasoning_content", "reasoning", "thinking")
@@ -46,6 +47,20 @@ class Probe:
             for call in message.get("tool_calls", ()):
                 self._mark_call(index, _function(call))
 
+    def prefers_objects(self, text: str, render: Callable[[list[Message]], str]) -> bool:
+        """Whether the template writes arguments in a syntax of its own, which JSON text would bypass."""
+        if not any(isinstance(function.get("arguments"), str) for function in _functions(self.messages)):
+            return False
+        parsed = _with_arguments(self.messages, _as_object)
+        try:
+            other = render(parsed)
+        except drawbar.DataError:
+            return False
+        is_repr = any(str(function["arguments"]) in other for function in _functions(parsed) if function["arguments"])
+        return (
+            other != text and not is_repr and all(piece.marker in other for piece in self.pieces if piece.is_in(text))
+        )
+
     def _mark_texts(self, index: int, message: Message) -> None:
         for key in _TEXT_KEYS:
             if isinstance(text := message.get(key), str) and text.strip():
@@ -66,10 +81,10 @@ class Probe:
         if isinstance(given, dict) and given:
             given["probe"] = self._add(index, what)
         elif isinstance(given, str) and given:
-            mark, arguments = self._add(index, what), _respelled(given)
-            function["arguments"] = json.dumps(arguments | {"probe": mark}) if isinstance(arguments, dict) else mark
+            mark, arguments = self._add(index, what), _as_object(given)
+            function["arguments"] = _as_text(arguments | {"probe": mark}) if isinstance(arguments, dict) else mark
             if isinstance(arguments, dict):
-                self._garbled_as(json.dumps(function["arguments"]))
+                self._garbled_as(json.dumps(function["arguments"], ensure_ascii=False))
 
     def _add(self, index: int, what: str) -> str:
         self.pieces.append(Piece(index, what, marker(len(self.pieces)), ()))
@@ -84,7 +99,7 @@ def spellings(messages: list[Message]) -> Iterator[list[Message]]:
     yield messages
     seen = [messages]
     for contents in (messages, [*map(with_text, messages)], [*map(_with_parts, messages)]):
-        for spelling in (contents, [*map(_with_other_arguments, contents)]):
+        for spelling in (contents, _with_arguments(contents, _as_object), _with_arguments(contents, _as_text)):
             if spelling not in seen:
                 seen.append(spelling)
                 yield spelling
@@ -99,17 +114,22 @@ def _with_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
-def _with_other_arguments(message: Message) -> Message:
-    message = copy.deepcopy(message)
-    for function in map(_function, message.get("tool_calls", ())):
-        function["arguments"] = _respelled(function.get("arguments", "{}"))
-    return message
+def _with_arguments(messages: list[Message], convert: Callable[[Any], Any]) -> list[Message]:
+    messages = copy.deepcopy(messages)
+    for function in _functions(messages):
+        function["arguments"] = convert(function.get("arguments", "{}"))
+    return messages
 
 
-def _respelled(arguments: Any) -> Any:
-    """An object for JSON text, and JSON text for an object."""
-    if not isinstance(arguments, str):
-        return json.dumps(arguments, ensure_ascii=False)
-    with suppress(ValueError):
+def _functions(messages: list[Message]) -> list[Any]:
+    return [_function(call) for message in messages for call in message.get("tool_calls", ())]
+
+
+def _as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _as_object(arguments: Any) -> Any:
+    with suppress(ValueError, TypeError):
         return json.loads(arguments)
     return arguments

@@ -115,6 +115,16 @@ def test_tool_calls_are_spelled_as_the_template_expects(read, body, row):
     assert read(row, body) == [(f"pet![user]\ngo<|end|>[assistant]\n{answer}", answer)]
 
 
+def test_json_text_does_not_bypass_the_templates_own_syntax(read):
+    own = "{% set a = c.function.arguments %}{{ a if a is string else a | items | map('join', '=') | join }}"
+    assert read(chat("go", call('{"who": "cat"}')), CALL.replace("ARGUMENTS", own))[0][1] == "pet(who=cat)<|end|>"
+    for kept in (
+        "{{ c.function.arguments }}",
+        "{% set a = c.function.arguments %}{{ a if a is string else a | tojson }}",
+    ):
+        assert read(chat("go", call('{"n":1}')), CALL.replace("ARGUMENTS", kept))[0][1] == 'pet({"n":1})<|end|>'
+
+
 def test_arguments_do_not_gain_the_keys_of_other_rows(read):
     rows = [chat("go", call({"who": "cat"})), chat("go", call({"times": 2}))]
     function = {"name": datasets.Value("string")}
