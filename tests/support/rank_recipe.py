@@ -1,5 +1,6 @@
 """A small float64 task for tests on several ranks, and a plain torch loop that says where it must end."""
 
+import functools
 import json
 import math
 import os
@@ -34,6 +35,10 @@ def write_config(**changes):
     return "run.json"
 
 
+compile_without_codegen = functools.partial(torch.compile, backend="aot_eager")
+"""The same graphs, without half a minute of C++."""
+
+
 class Block(nn.Module):
     def __init__(self, dropout, norm):
         super().__init__()
@@ -57,7 +62,7 @@ class Net(nn.Module):
         if spare:
             self.rare, self.never = (nn.Linear(7, 2, dtype=torch.float64) for _ in range(2))
         if compile_inner:
-            torch.compiler.set_default_backend("aot_eager")  # the same graphs, without half a minute of C++
+            torch.compile = compile_without_codegen
             self.blocks[0] = torch.compile(self.blocks[0])
 
     def encode(self, x):
@@ -301,23 +306,6 @@ class Peeking:
             run.record("train/lagging", run.call(lambda model, x: model(x), x).sum())
         features, bias = run.call(lambda model, x: (model.encode(x), model.head.bias.detach()), x)
         run.record("train/live", features.sum() + bias.sum())
-
-
-def far_apart(units: str = ""):
-    """`ddp`, or with `units` `fsdp`, whose ranks cannot reach each other's Unix sockets, as on several machines."""
-    from drawbar_distributed import DDP, FSDP, neighbours
-
-    address = neighbours._address
-    neighbours._address = lambda name: address(name) + str(os.getpid()).encode()
-    return FSDP(units=units) if units else DDP()
-
-
-def as_if_large():
-    """`ddp`, for which the gradients of this small model are too many for the Unix sockets."""
-    from drawbar_distributed import DDP, neighbours
-
-    neighbours.MOST_BYTES = 256
-    return DDP()
 
 
 class Counting:

@@ -1,13 +1,16 @@
 """Runs the `drawbar` command on several ranks, on loopback, without the cost of starting torchrun."""
 
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import safetensors.torch
+import torch
 
 from harness import LIMIT_IN_S, Command, drawbar
 
@@ -22,7 +25,7 @@ def free_port():
 
 
 class Ranks:
-    """`drawbar ARGUMENTS` as `count` processes, with the variables that torchrun sets. Nobody watches over them.
+    """`drawbar ARGUMENTS` as `count` processes, with the variables that torchrun sets. No launcher supervises them.
 
     `per_rank` maps a rank to more arguments, and `env_of(rank)` gives more variables.
     """
@@ -76,6 +79,35 @@ def on_ranks(count, *arguments, code=0, limit=LIMIT_IN_S, **options):
         ranks.wait(limit)
     assert ranks.codes == [code] * count, f"exit codes {ranks.codes}\n{ranks.out}\n{ranks.err}"
     return ranks
+
+
+def call_on_ranks(count, function, *arguments, env=None):
+    """What `function(*arguments)` returns on each of `count` ranks. It must be defined in a module of this folder."""
+    shared = {**LOOPBACK, "MASTER_PORT": free_port(), "WORLD_SIZE": count, **(env or {})}
+    forks, processes, pipes = multiprocessing.get_context("forkserver"), [], []
+    try:
+        for rank in range(count):
+            pipe, child_end = forks.Pipe(duplex=False)
+            own = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            (process := forks.Process(target=_call, args=(function, arguments, own, child_end))).start()
+            child_end.close()
+            processes.append(process)
+            pipes.append(pipe)
+        outcomes = [pipe.recv() if pipe.poll(LIMIT_IN_S) else (None, "timed out") for pipe in pipes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not (errors := [error for _, error in outcomes if error]), "\n".join(errors)
+    return [result for result, _ in outcomes]
+
+
+def _call(function, arguments, env, pipe):
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    try:
+        pipe.send((function(*arguments), None))
+    except BaseException:
+        pipe.send((None, traceback.format_exc()))
 
 
 def exported(save_dir, *arguments):

@@ -1,15 +1,11 @@
-"""Picks a model's modules by class or name, and makes them recompute their activations."""
+"""Selects a model's modules by class or name."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import drawbar
 
@@ -39,29 +35,3 @@ def _matches(pattern: str, name: str, module: nn.Module) -> bool:
         return True
     parts, wanted = name.split("."), pattern.split(".")
     return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
-
-
-def recompute_activations(model: nn.Module, patterns: str | Sequence[str]) -> None:
-    """In place and without a wrapper module, so that names and attributes stay as they are."""
-    for module in select(model, patterns, "backend.recompute").values():
-        module.forward = functools.partial(_checkpointed, module, module.forward)
-
-
-def _checkpointed(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    options: dict[str, Any] = {}
-    if next(module.buffers(), None) is not None:
-        options["context_fn"] = lambda: (nullcontext(), _spare_buffers(module))
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, **options)
-
-
-@contextmanager
-def _spare_buffers(module: nn.Module) -> Iterator[None]:
-    """Batch norm must not count a batch twice."""
-    own = [(each, name, buffer) for each in module.modules() for name, buffer in each.named_buffers(recurse=False)]
-    for each, name, buffer in own:
-        setattr(each, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for each, name, buffer in own:
-            setattr(each, name, buffer)

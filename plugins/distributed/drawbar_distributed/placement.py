@@ -1,4 +1,4 @@
-"""Which rank this process is and where the ranks meet, as torchrun or SLURM's srun tell it."""
+"""Which rank this process is and where the rendezvous is, from the variables of torchrun or SLURM's srun."""
 
 from __future__ import annotations
 
@@ -19,11 +19,10 @@ class Placement(NamedTuple):
     host: str = ""
     port: int = 0
     launcher_hosts_store: bool = False
+    by_srun: bool = False
 
 
 def find_placement(environment: Mapping[str, str] = os.environ) -> Placement:
-    """torchrun's variables come first, since srun may have started torchrun."""
-
     def read(name: str, default: str | None = None) -> str:
         if (value := environment.get(name) or default) is None:
             raise drawbar.ConfigError(f"{name} is not set. Start the ranks with --nproc, torchrun or srun.")
@@ -34,7 +33,7 @@ def find_placement(environment: Mapping[str, str] = os.environ) -> Placement:
             raise drawbar.ConfigError(f"{name} must be a whole number, got '{value}'")
         return int(value)
 
-    by_torchrun = bool(environment.get("WORLD_SIZE"))
+    by_torchrun = not started_by_srun(environment)
     if (world_size := number("WORLD_SIZE" if by_torchrun else "SLURM_STEP_NUM_TASKS", 1)) <= 1:
         return Placement()
     if (rank := number("RANK" if by_torchrun else "SLURM_PROCID")) >= world_size:
@@ -47,7 +46,21 @@ def find_placement(environment: Mapping[str, str] = os.environ) -> Placement:
     host = environment.get("MASTER_ADDR") or first_host(read("SLURM_STEP_NODELIST"))
     # Jobs and steps that share a node need different ports.
     port = _SLURM_PORTS[(number("SLURM_JOB_ID") * 101 + number("SLURM_STEP_ID", 0)) % len(_SLURM_PORTS)]
-    return Placement(rank, world_size, number("SLURM_LOCALID"), host, number("MASTER_PORT", port))
+    return Placement(rank, world_size, number("SLURM_LOCALID"), host, number("MASTER_PORT", port), by_srun=True)
+
+
+def started_by_srun(environment: Mapping[str, str] = os.environ) -> bool:
+    """Whether this process is a task of srun itself, and not of a launcher that srun started.
+
+    An sbatch script may export WORLD_SIZE, RANK or LOCAL_RANK. They are then the same for all tasks, so SLURM's count.
+    """
+    tasks = environment.get("SLURM_STEP_NUM_TASKS")
+    if not tasks or environment.get("TORCHELASTIC_RUN_ID"):
+        return False
+    world_size = environment.get("WORLD_SIZE") or tasks
+    if world_size != tasks and not environment.get("RANK"):
+        raise drawbar.ConfigError(f"WORLD_SIZE is {world_size}, but srun started {tasks} tasks. Unset WORLD_SIZE.")
+    return world_size == tasks
 
 
 def first_host(node_list: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import attrs
 from torch import Tensor, nn
@@ -14,8 +14,13 @@ class Unit:
     name: str
     module: nn.Module
     modules: dict[str, nn.Module] = attrs.Factory(dict)
-    """Those that are in no inner unit, by name, each after its children."""
+    """The modules that are in no inner unit, by name, each after its children."""
     inner: list[Unit] = attrs.Factory(list)
+
+    def walk(self) -> Iterator[Unit]:
+        yield self
+        for inner in self.inner:
+            yield from inner.walk()
 
     def tensors(self) -> list[Tensor]:
         own = [[*module.parameters(recurse=False), *module.buffers(recurse=False)] for module in self.modules.values()]
@@ -27,11 +32,11 @@ def plan_units(root: nn.Module, model: nn.Module, chosen: Mapping[str, nn.Module
     uses = _uses(model)
     places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
 
-    def is_closed(module: nn.Module) -> bool:
+    def is_self_contained(module: nn.Module) -> bool:
         inside = _uses(module)
         return bool(inside) and all(uses[parameter] == count * places[module] for parameter, count in inside.items())
 
-    names = {module: name for name, module in chosen.items() if is_closed(module)}
+    names = {module: name for name, module in chosen.items() if is_self_contained(module)}
     seen: set[nn.Module] = set()
 
     def visit(name: str, module: nn.Module, unit: Unit) -> None:
@@ -41,7 +46,7 @@ def plan_units(root: nn.Module, model: nn.Module, chosen: Mapping[str, nn.Module
         for child_name, child in module.named_children():
             if child not in seen:
                 visit(name if child_name == "_orig_mod" else f"{name}.{child_name}".lstrip("."), child, unit)
-        unit.modules[name + "." * (name in unit.modules)] = module
+        unit.modules[f"{name}." if name in unit.modules else name] = module
 
     visit("", model, outermost := Unit("", root))
     return outermost

@@ -45,7 +45,7 @@ def _on_loopback(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "accumulation"), [(2, 1), (3, 3)])
 def test_ddp_reduces_gradients_once_beside_two_small_collectives(count, accumulation):
-    calls = collectives(count, "rank_recipe:far_apart", training={"gradient_accumulation": accumulation})
+    calls = collectives(count, "ddp", training={"gradient_accumulation": accumulation})
     parameters = list(recipe.Net().parameters())
     sums, requests = 4 + len(parameters), 6
     assert calls == [["all_reduce", size] for size in (sum(p.numel() for p in parameters), sums, requests)]
@@ -53,21 +53,14 @@ def test_ddp_reduces_gradients_once_beside_two_small_collectives(count, accumula
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, gloo carries all")
-@pytest.mark.parametrize("backend", ["ddp", "rank_recipe:as_if_large"])
-def test_on_one_machine_gloo_carries_only_what_is_large(backend):
-    size = sum(p.numel() for p in recipe.Net().parameters())
-    assert collectives(2, backend) == ([] if backend == "ddp" else [["all_reduce", size]])
-    assert_near(exported("run"), plain_loop(mean_of(recipe.masked), seen()))
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("accumulation", [1, 3])
 def test_fsdp_reduces_each_unit_once_beside_two_small_collectives(accumulation):
-    calls = collectives(2, FSDP | {"use": "rank_recipe:far_apart"}, training={"gradient_accumulation": accumulation})
+    calls = collectives(2, FSDP, training={"gradient_accumulation": accumulation})
     # The model is gathered once, and each of its two blocks for the forward and for the backward pass.
     assert sum(name == "all_gather" for name, _ in calls) == 5 * accumulation
-    reductions = [size for name, size in calls if name != "all_gather"]
+    # Each rank tells the next which block it is about to run, and that its forward pass has ended.
+    assert sum(name == "send" for name, _ in calls) == 3 * accumulation
+    reductions = [size for name, size in calls if name not in ("all_gather", "send", "recv")]
     block, rest, gain = 8 * 7 + 8, 8 * 5 + 8 + 2 * 7 + 2, 1  # rows are padded to an even number
     assert reductions == [block, block, rest, gain, 5 + len(list(recipe.Net().parameters())), 6]
 
@@ -191,7 +184,7 @@ def test_the_timeout_holds_under_hybrid_sharding():
 
 @pytest.mark.slow
 def test_units_that_all_ranks_skip_alike():
-    backend = {"use": "fsdp", "units": ["Block", "head"], "allow_skipped_units": True}
+    backend = {"use": "fsdp", "units": ["Block", "head"]}
     on_ranks(2, "run", write_config(backend=backend, loss="rank_recipe:encoding"))
     assert_near(exported("run"), plain_loop(mean_of(recipe.encoding), seen()))
 

@@ -56,9 +56,7 @@ def test_an_error_on_every_rank_is_shown_once():
     assert ranks.err.count("error") == ranks.err.count("not finite") == 1
 
 
-@pytest.mark.parametrize(
-    ("backend", "rank"), [("ddp", 0), ("ddp", 2), ("rank_recipe:far_apart", 2), (FSDP, 1)], ids=str
-)
+@pytest.mark.parametrize(("backend", "rank"), [("ddp", 0), ("ddp", 2), (FSDP, 1)], ids=str)
 def test_a_rank_that_dies_is_named_once(backend, rank):
     with Ranks(3, "run", with_events({"what": "SIGKILL", "rank": rank}, backend=backend)) as ranks:
         ranks.wait(SOON_IN_S)
@@ -114,8 +112,9 @@ def test_a_unit_that_one_rank_skips_is_named():
     train_data = {"use": "rank_recipe:rows", "targets_every": 13}
     config = write_config(backend=FSDP, loss="rank_recipe:zero_without_the_model", train_data=train_data)
     ranks = on_ranks(3, "run", config, code=2, limit=SOON_IN_S)
-    assert ranks.err.count("the loss did not run blocks.0, blocks.1") == 1
-    assert "backend.allow_skipped_units" in ranks.err
+    assert ranks.err.count("Every rank must run the same units") == 1
+    assert "run blocks.0" in ranks.err
+    assert "end the forward pass" in ranks.err
 
 
 def test_a_rank_that_never_comes():

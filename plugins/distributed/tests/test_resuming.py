@@ -29,7 +29,7 @@ def stored(save_dir, *sections):
     }
 
 
-@pytest.mark.parametrize("backend", ["ddp", "rank_recipe:far_apart", FSDP], ids=["ddp", "ddp on gloo", "fsdp"])
+@BACKENDS
 def test_sigkill_of_one_rank_and_a_rerun_give_the_same_bits(backend):
     config = write_config(
         backend=backend,

@@ -13,7 +13,6 @@ from ranks import exported, on_ranks
 pytestmark = pytest.mark.slow
 
 FSDP = {"use": "fsdp", "units": "Block"}
-ON_GLOO = "rank_recipe:far_apart"  # on one machine, `ddp` sends so few gradients over Unix sockets
 BACKENDS = pytest.mark.parametrize("backend", ["ddp", FSDP], ids=["ddp", "fsdp"])
 
 
@@ -98,9 +97,7 @@ def test_terms_with_their_own_denominators(order, backend):
     assert_near(exported("run"), plain_loop(mean, order))
 
 
-@pytest.mark.parametrize(
-    ("backend", "accumulation"), [("ddp", 1), ("ddp", 3), (ON_GLOO, 3), (FSDP, 1), (FSDP, 3)], ids=str
-)
+@pytest.mark.parametrize(("backend", "accumulation"), [("ddp", 1), ("ddp", 3), (FSDP, 1), (FSDP, 3)], ids=str)
 def test_parameters_that_some_ranks_or_all_leave_unused(order, backend, accumulation):
     model = {"use": "rank_recipe:Net", "spare": True}
     training = {"gradient_accumulation": accumulation}
@@ -115,7 +112,6 @@ def test_parameters_that_some_ranks_or_all_leave_unused(order, backend, accumula
         ("ddp", "masked"),
         (FSDP, "masked"),
         ("ddp", "zero_without_the_model"),
-        (ON_GLOO, "zero_without_the_model"),
         ("fsdp", "zero_without_the_model"),
         (FSDP, "zero_after_the_model"),
     ],

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch.distributed as dist
 
 import drawbar
-from drawbar_distributed.watch import Watch
+from drawbar_distributed.failure_monitor import FailureMonitor
 from harness import wait_until
 
 
 class Store:
-    """Keeps the thread called "slow" from reading the exit code for two beats, or until the store is gone."""
+    """Keeps the thread called "slow" from reading the exit code for two heartbeats, or until the store is gone."""
 
     def __init__(self):
         self.values, self.gone, self.is_waited_on = Counter(), threading.Event(), threading.Event()
@@ -36,9 +36,9 @@ class Store:
         return all(self.values[key] for key in keys)
 
 
-def test_an_error_is_shown_once_although_a_rank_is_slow_to_hear_of_it():
+def test_an_error_is_shown_once_although_a_rank_is_slow_to_notice_it():
     store, error, shown, slow = Store(), drawbar.DataError("the tape snapped"), [], []
-    first, second = (Watch(store, rank, 2, silence_in_s=120) for rank in range(2))
+    first, second = (FailureMonitor(store, rank, 2, timeout_in_s=120) for rank in range(2))
 
     with ThreadPoolExecutor(thread_name_prefix="slow") as pool:
 
@@ -56,14 +56,14 @@ def test_an_error_is_shown_once_although_a_rank_is_slow_to_hear_of_it():
     assert code == slow[0].result() == 2
 
 
-def test_rank_0_keeps_the_store_for_the_others_also_when_it_has_heard_of_the_failure_first():
+def test_rank_0_keeps_the_store_for_the_others_also_when_it_notices_the_failure_first():
     store, error, shown = Store(), drawbar.DataError("the tape snapped"), []
-    first = Watch(store, 0, 3, silence_in_s=120)
-    store.values.update({"failures": 1, "code": 2, "knows/2": 1})  # rank 2 has shown its error
-    wait_until(lambda: store.values["knows/0"])
-    (late := threading.Timer(0.3, store.set, ["knows/1", "yes"])).start()
+    first = FailureMonitor(store, 0, 3, timeout_in_s=120)
+    store.values.update({"failures": 1, "code": 2, "acknowledged/2": 1})  # rank 2 has shown its error
+    wait_until(lambda: store.values["acknowledged/0"])
+    (late := threading.Timer(0.3, store.set, ["acknowledged/1", "yes"])).start()
     assert first.fail(error, lambda _, rank: shown.append(rank)) == 2
-    assert store.values["knows/1"]
+    assert store.values["acknowledged/1"]
     assert not shown
     late.join()
     first.close()
