@@ -191,7 +191,7 @@ def check_penalty_through_all_gather():
 
 
 def mismatched_units():
-    """What this rank is told when rank 1 uses the units in another way than rank 0, for each such way."""
+    """This rank's error message when rank 1 uses the units in another way than rank 0, for each such way."""
 
     def picked(model, x, rank):
         return model.critic[rank](x).sum()

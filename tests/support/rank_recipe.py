@@ -1,4 +1,4 @@
-"""A small float64 task for tests on several ranks, and a plain torch loop that says where it must end."""
+"""A small float64 task for tests on several ranks, and a plain torch loop that gives the expected weights."""
 
 import functools
 import json
@@ -176,7 +176,7 @@ def nan_on(model, batch, index: int):
 
 
 class Seen:
-    """Writes down the samples that reach the loss, as told by the batches themselves."""
+    """Records the samples that reach the loss, from the batches themselves."""
 
     @drawbar.hookimpl
     def on_batch_end(self, run, batch):
@@ -271,7 +271,7 @@ class SlowDisk:
     def on_checkpoint(self, run, step, path):
         assert Path(path, "manifest.json").exists()
         with open(f"commits.{run.rank}", "a") as file:
-            print(json.dumps({"saved": step, "heard": run.step}), file=file)
+            print(json.dumps({"saved": step, "committed_at": run.step}), file=file)
 
 
 class Lagging:
@@ -309,7 +309,7 @@ class Peeking:
 
 
 class Counting:
-    """Writes down the collectives of one step, from its start to the next one's, as gloo reports them."""
+    """Records the collectives of one step, from its start to the next one's, as gloo reports them."""
 
     @drawbar.hookimpl
     def on_step_start(self, run):
@@ -335,7 +335,7 @@ class Editing:
             run.model.stem.weight.grad.zero_()
 
 
-class Thawing:
+class Unfreezing:
     """Keeps the first block frozen on all steps but the third and fourth."""
 
     @drawbar.hookimpl
@@ -344,7 +344,7 @@ class Thawing:
 
 
 class Timeouts:
-    """Writes down how long each group of the model's mesh would wait."""
+    """Records how long each group of the model's mesh would wait."""
 
     @drawbar.hookimpl
     def on_train_start(self, run):
@@ -354,7 +354,7 @@ class Timeouts:
 
 
 class OnDevicePath:
-    """Makes the step steer with tensors, as it does on an accelerator."""
+    """Makes the step keep its scalars in tensors, as it does on an accelerator."""
 
     def __init__(self):
         from drawbar.testing import as_on_an_accelerator
@@ -410,7 +410,7 @@ def unlike_on_each_rank():
 class Wide(nn.Module):
     """Tied weights, a buffer and a parameter from the constructor, and an initialisation of its own."""
 
-    def __init__(self, rescale: bool = False):
+    def __init__(self):
         super().__init__()
         self.offset = nn.Parameter(torch.full((5,), 0.25))
         self.register_buffer("ramp", torch.arange(5.0), persistent=False)
@@ -419,8 +419,7 @@ class Wide(nn.Module):
         self.second.weight = self.first.weight
         self.attention = nn.MultiheadAttention(5, 1)
         self.apply(self._init_weights)
-        if rescale:
-            nn.init.normal_(self.blocks[1][0].weight, std=9)
+        nn.init.normal_(self.blocks[1][0].weight, std=0.1)
         self.double()
 
     def _init_weights(self, module):
@@ -434,13 +433,10 @@ class Wide(nn.Module):
 
 
 class Adapting:
-    """Adds a layer of zeros, as an adapter does, or with `loading` writes to one that is there."""
-
-    def __init__(self, loading: bool = False):
-        self.loading = loading
+    """Adds a layer of zeros, as an adapter does."""
 
     @drawbar.hookimpl
     def on_model_built(self, model):
         assert model.first.weight.is_meta
         model.adapter = nn.Linear(5, 5, dtype=torch.float64)
-        nn.init.zeros_(model.first.weight if self.loading else model.adapter.weight)
+        nn.init.zeros_(model.adapter.weight)

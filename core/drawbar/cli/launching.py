@@ -1,4 +1,4 @@
-"""`--nproc`: runs the current command on several ranks of this machine, through torchrun."""
+"""`--nproc`: runs the current command on several ranks of this machine, as torchrun would."""
 
 from __future__ import annotations
 
@@ -11,10 +11,14 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from drawbar.errors import ConfigError, DrawbarError
+
+if TYPE_CHECKING:
+    from torch.distributed.elastic.multiprocessing import PContext
 
 ARGUMENTS = "drawbar.arguments"
 """Where click's context holds the command line."""
@@ -29,7 +33,7 @@ def launch(nproc: int) -> None:
     if _LAUNCHER in os.environ:
         from drawbar.data.workers import leave_with
 
-        # torchrun gives each rank a session of its own, so a SIGKILL to the command would leave them training.
+        # Each rank has a session of its own, so a SIGKILL to the command would leave them training.
         threading.Thread(target=leave_with, args=(int(os.environ.pop(_LAUNCHER)),), daemon=True).start()
         return
     from drawbar.engine.single import launched_processes
@@ -39,32 +43,62 @@ def launch(nproc: int) -> None:
             raise ConfigError(f"is {nproc}, but a launcher has already started {running} ranks. Drop it.", "--nproc")
     elif nproc > 1:
         with tempfile.TemporaryDirectory(prefix="drawbar-") as log_dir:
-            sys.exit(_torchrun(nproc, click.get_current_context().meta[ARGUMENTS], log_dir))
+            sys.exit(_run_ranks(nproc, click.get_current_context().meta[ARGUMENTS], log_dir))
 
 
-def _torchrun(nproc: int, arguments: list[str], log_dir: str) -> int:
-    from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+def _run_ranks(nproc: int, arguments: list[str], log_dir: str) -> int:
+    """With torchrun's process manager, since torchrun itself has no shutdown timeout to set in torch 2.11."""
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, start_processes
 
-    # torchrun would listen on every interface. It shares a store that is already on its port.
-    listener = socket.create_server((_LOOPBACK, 0))
+    listener = socket.create_server((_LOOPBACK, 0))  # torch would listen on every interface
     port = listener.getsockname()[1]
-    _store = TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-    os.environ[_LAUNCHER] = str(os.getpid())
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _usable_cores() // nproc)))
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_TIME_TO_SAVE_IN_S))
+    _store = TCPStore(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
     logging.disable(logging.ERROR)  # the ranks say what happened
-    options = [f"--nproc-per-node={nproc}", f"--master-addr={_LOOPBACK}", f"--master-port={port}"]
+    commands = dict.fromkeys(range(nproc), ("-u", "-m", "drawbar", *arguments))
+    environments = {rank: _environment(rank, nproc, port) for rank in range(nproc)}
     try:
-        run.run(run.parse_args([*options, f"--log-dir={log_dir}", "--module", "--", "drawbar", *arguments]))
+        ranks = start_processes("drawbar", sys.executable, commands, environments, DefaultLogsSpecs(log_dir))
+    except SignalException as received:  # the ranks that have started end with this process
+        return 128 + received.sigval
+    try:
+        result = ranks.wait(period=0.1)
     except SignalException as received:
+        _forward_signal(ranks, received.sigval)
         return _reported_code(log_dir) or 128 + received.sigval
-    except ChildFailedError as failed:
-        codes = {rank: failure.exitcode for rank, failure in failed.failures.items()}
-        return _reported_code(log_dir) or _code_of(codes)
-    return 0
+    if result is None or not result.failures:
+        return 0
+    return _reported_code(log_dir) or _code_of({rank: failure.exitcode for rank, failure in result.failures.items()})
+
+
+def _environment(rank: int, nproc: int, port: int) -> dict[str, str]:
+    defaults = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": max(1, _usable_cores() // nproc),
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+    }
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), nproc),
+        "GROUP_RANK": 0,
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": "drawbar",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        _LAUNCHER: os.getpid(),
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _forward_signal(ranks: PContext, number: signal.Signals) -> None:
+    """Pass it on, and wait for the ranks to save. A further signal is passed on too."""
+    from torch.distributed.elastic.multiprocessing import SignalException
+
+    try:
+        ranks.close(number, timeout=_TIME_TO_SAVE_IN_S)
+    except SignalException as received:
+        _forward_signal(ranks, received.sigval)
 
 
 def _reported_code(log_dir: str) -> int | None:
@@ -74,7 +108,7 @@ def _reported_code(log_dir: str) -> int | None:
 
 
 def _code_of(codes: dict[int, int]) -> int:
-    """A negative code is death by a signal. torchrun itself ends the other ranks with SIGTERM."""
+    """A negative code is death by a signal. The launcher itself ends the other ranks with SIGTERM."""
     rank, code = min(codes.items(), key=lambda item: item[1] == -signal.SIGTERM)
     if code < 0:
         raise DrawbarError(f"rank {rank} was killed by {signal.Signals(-code).name}. The same command resumes the run.")

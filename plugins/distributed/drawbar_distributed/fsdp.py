@@ -69,13 +69,11 @@ class FSDP(Distributed):
         outermost = plan_units(root, model, select(model, self.units, "backend.units"))
         recompute_activations(model, self.recompute, self.device)
         if self._meta:
-            self._meta.check_untouched()
+            self._meta.stop_recording()
         if not outermost.inner and self.rank == 0 and sum(p.numel() for p in model.parameters()) > _LARGE_UNIT:
             _log.warning("Every rank gathers the whole model in each pass. Name its blocks in backend.units.")
         self._syncs = True
         self._shard(outermost, self._mesh())
-        if self._meta:
-            self._meta.finish(warn=self.rank == 0)
         self._root = cast(FSDPModule, root)
         self._hooks = UnitHooks(outermost, self._group, self._anchors, self.reshard_after_forward)
         self._trainable: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -131,7 +129,7 @@ class FSDP(Distributed):
     def _shard(self, unit: Unit, mesh: DeviceMesh) -> None:
         """Only this unit and those around it are ever whole on the device."""
         if self._meta:
-            self._meta.materialise(unit.modules)
+            self._meta.materialize(unit.modules)
         for inner in unit.inner:
             self._shard(inner, mesh)
         for tensor in unit.tensors():
@@ -143,8 +141,13 @@ class FSDP(Distributed):
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         self._anchors.clear()
-        with self._hooks.forward(training="call" not in kwargs and torch.is_grad_enabled()):
-            result, _ = cast(nn.Module, self._root)(SimpleNamespace(args=args, kwargs=kwargs))
+        try:
+            with self._hooks.forward(training="call" not in kwargs and torch.is_grad_enabled()):
+                result, _ = cast(nn.Module, self._root)(SimpleNamespace(args=args, kwargs=kwargs))
+        except RuntimeError as error:
+            if "DTensor" in str(error):
+                error.add_note("A unit's parameters are whole only inside its own forward. See backend.units.")
+            raise
         return result.output
 
     def _average_scalar_gradients(self) -> None:

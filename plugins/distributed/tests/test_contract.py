@@ -37,7 +37,7 @@ def test_backend(entry):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "told"),
+    ("fault", "message"),
     [
         (faulty(DDP, backward=summing), "single-process gradient.*grad_norm.*not their sum"),
         (faulty(DDP, wrap=keeping_its_own_weights), "single-process gradient.*weights of rank 0"),
@@ -46,6 +46,6 @@ def test_backend(entry):
         ("single", "runs without an error.*for one process"),
     ],
 )
-def test_a_faulty_backend(fault, told):
-    with breaks(told):
+def test_a_faulty_backend(fault, message):
+    with breaks(message):
         testing.check_backend(fault)

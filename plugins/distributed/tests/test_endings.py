@@ -87,7 +87,7 @@ def test_a_rank_that_freezes_is_named():
 
 
 @pytest.mark.parametrize(
-    ("override", "told"),
+    ("override", "message"),
     [
         ("optimizer.lr=0.5", "optimizer.lr: 0.05 on rank 0, 0.5 on rank 1"),
         ("training.eval_every_n=7", "training.eval_every_n: 1000 on rank 0, 7 on rank 1"),
@@ -96,10 +96,10 @@ def test_a_rank_that_freezes_is_named():
         ("backend=fsdp", 'backend: "DDP" on rank 0, "FSDP" on rank 1'),
     ],
 )
-def test_ranks_that_differ_are_refused_before_anything_is_written(override, told):
+def test_ranks_that_differ_are_refused_before_anything_is_written(override, message):
     ranks = on_ranks(2, "run", write_config(), per_rank={1: [override]}, code=2, limit=SOON_IN_S)
     assert ranks.err.count("rank 1 differs from rank 0") == 1
-    assert told in ranks.err
+    assert message in ranks.err
     assert not Path("run").exists()
 
 
@@ -117,7 +117,7 @@ def test_a_unit_that_one_rank_skips_is_named():
     assert "end the forward pass" in ranks.err
 
 
-def test_a_rank_that_never_comes():
+def test_a_rank_that_never_joins():
     config = write_config(backend={"use": "ddp", "timeout_in_s": 1})
     ranks = on_ranks(1, "run", config, env={"WORLD_SIZE": 2}, code=1, limit=SOON_IN_S)
     assert "error: the 2 ranks could not meet at 127.0.0.1:" in ranks.err

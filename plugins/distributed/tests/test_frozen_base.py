@@ -25,7 +25,7 @@ def shared_files(save_dir="run"):
     return {path.name: path.stat().st_mtime_ns for path in Path(save_dir, "checkpoints/frozen").iterdir()}
 
 
-def test_the_base_is_written_once_and_mended_on_any_ranks():
+def test_the_base_is_written_once_and_repaired_on_any_ranks():
     drawbar("run", config(), "training.save_dir=unbroken")
     on_ranks(3, "run", config(backend=FSDP), "--stop-after", 1)
     written = shared_files()

@@ -5,11 +5,14 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from torch.distributed.elastic.multiprocessing import SignalException
 
 import drawbar as api
 import rank_recipe as recipe
+from drawbar.cli import launching
 from drawbar_distributed.placement import Placement, find_placement, first_host
 from harness import LIMIT_IN_S, ROOT, Command, checkpoint_steps, drawbar, read_metrics, wait_until
 from rank_recipe import assert_near, mean_of, plain_loop, seen, write_config
@@ -46,14 +49,26 @@ def test_nproc_saves_on_sigterm_and_goes_on():
     assert_near(exported("run"), plain_loop(mean_of(recipe.masked), seen()), 1e-8)
 
 
+def test_nproc_gives_the_ranks_an_hour_after_each_signal():
+    calls = []
+
+    def close(number, timeout):
+        calls.append((number, timeout))
+        if len(calls) == 1:
+            raise SignalException("again", signal.SIGINT)
+
+    launching._forward_signal(SimpleNamespace(close=close), signal.SIGTERM)
+    assert calls == [(signal.SIGTERM, 3600), (signal.SIGINT, 3600)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("what", "code", "told"),
+    ("what", "code", "message"),
     [("refuse", 2, "error on rank 1: the tape snapped"), ("SIGKILL", 1, "error: rank 1 ")],
 )
-def test_nproc_shows_a_failure_once(what, code, told):
+def test_nproc_shows_a_failure_once(what, code, message):
     command = drawbar("run", write_config(callbacks=event(what)), "--nproc", 2, code=code)
-    assert command.err.count(told) == command.err.count("error") == 1
+    assert command.err.count(message) == command.err.count("error") == 1
     assert "Traceback" not in command.err
 
 
@@ -69,7 +84,7 @@ def test_nproc_explains_a_disk_that_is_too_full_for_the_report_to_torchrun():
 
 
 @pytest.mark.slow
-def test_nproc_shows_a_mistake_from_before_the_ranks_meet_once():
+def test_nproc_shows_a_mistake_from_before_the_rendezvous_once():
     command = drawbar("run", write_config(), "model=rank_recipe:Nett", "--nproc", 2, code=2)
     assert command.err.count("error") == command.err.count("Nett") == 1
 
@@ -149,14 +164,20 @@ def test_placement_under_slurm():
     assert find_placement(SLURM | torchrun) == Placement(3, 4, 1, "head", 29500)
 
 
+@pytest.mark.parametrize("exported", [{"WORLD_SIZE": "16"}, {"WORLD_SIZE": "16", "RANK": "0", "LOCAL_RANK": "0"}])
+def test_variables_that_the_batch_script_exported_do_not_hide_sruns(exported):
+    assert find_placement(SLURM | exported) == find_placement(SLURM)
+
+
 @pytest.mark.parametrize(
-    ("environment", "told"),
+    ("environment", "message"),
     [
+        (SLURM | {"WORLD_SIZE": "4"}, "WORLD_SIZE is 4, but srun started 16 tasks"),
         ({"WORLD_SIZE": "2"}, "RANK is not set"),
         ({"WORLD_SIZE": "2", "RANK": "2"}, "only 2 ranks"),
         ({"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "a", "MASTER_PORT": "http"}, "MASTER_PORT must be a whole"),
     ],
 )
-def test_a_broken_environment_is_named(environment, told):
-    with pytest.raises(api.ConfigError, match=told):
+def test_a_broken_environment_is_named(environment, message):
+    with pytest.raises(api.ConfigError, match=message):
         find_placement(environment)

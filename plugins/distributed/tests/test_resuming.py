@@ -60,8 +60,8 @@ def test_a_stream_resumes_at_a_step_that_is_dropped_whole(backend):
 def test_a_run_moves_between_backends_and_rank_counts():
     config = write_config(callbacks={"seen": {"use": "rank_recipe:Seen"}, "lag": {"use": "rank_recipe:Lagging"}})
     drawbar("run", config, "training.save_dir=unbroken")
-    legs = [(1, "single"), (3, FSDP), (2, "ddp"), (4, FSDP | {"ranks_per_copy": 2}), (2, "fsdp"), (1, "single")]
-    for step, (count, backend) in enumerate(legs, 1):
+    stages = [(1, "single"), (3, FSDP), (2, "ddp"), (4, FSDP | {"ranks_per_copy": 2}), (2, "fsdp"), (1, "single")]
+    for step, (count, backend) in enumerate(stages, 1):
         on_ranks(count, "run", config, f"backend={json.dumps(backend)}", "--stop-after", step)
     assert seen() == seen("unbroken")
     assert_near(exported("run"), plain_loop(mean_of(recipe.masked), seen()))
@@ -79,7 +79,7 @@ def test_each_number_is_stored_once_and_by_several_ranks(count, backend):
 
 
 @BACKENDS
-def test_named_weights_and_calls_between_steps_leave_no_trace(backend):
+def test_named_weights_and_calls_between_steps_do_not_affect_training(backend):
     """After a pass without a backward, FSDP would keep the gathered parameters in the model."""
     sets = VALIDATION | {"slow": VALIDATION["dev"] | {"weights": "lagging"}}
     callbacks = {"lag": {"use": "rank_recipe:Lagging"}, "peek": {"use": "rank_recipe:Peeking"}}
@@ -100,7 +100,7 @@ def test_a_commit_waits_for_a_slow_rank_while_training_goes_on():
     commits = [Path(f"commits.{rank}").read_text().splitlines() for rank in range(2)]
     assert commits[0] == commits[1]
     assert [json.loads(line)["saved"] for line in commits[0]] == [1, 5, 6]
-    assert json.loads(commits[0][0])["heard"] >= 4
+    assert json.loads(commits[0][0])["committed_at"] >= 4
 
 
 @BACKENDS

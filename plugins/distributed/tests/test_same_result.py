@@ -34,7 +34,7 @@ def test_same_samples_and_weights(order, backend, count, accumulation):
     on_ranks(count, "run", write_config(backend=backend, training={"gradient_accumulation": accumulation}))
     assert seen() == order
     assert_near(exported("run"), plain_loop(mean_of(recipe.masked), order))
-    assert all(row["train/grad_norm"] > recipe.MAX_NORM for row in read_metrics("run"))  # so clipping was at work
+    assert all(row["train/grad_norm"] > recipe.MAX_NORM for row in read_metrics("run"))  # so clipping was active
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_nan_on_one_rank_skips_the_step_on_all(order, backend):
 
 
 @pytest.mark.parametrize(("count", "batch"), [(3, 2), (2, 3)], ids=["an empty rank", "an empty micro-batch"])
-def test_a_stand_in_batch_brings_no_nan_from_outside_the_step(count, batch):
+def test_a_dummy_batch_brings_no_nan_from_outside_the_step(count, batch):
     training = {"global_batch_size": batch, "gradient_accumulation": 2}
     on_ranks(count, "run", write_config(loss={"use": "rank_recipe:nan_on", "index": 0}, training=training))
     assert read_metrics("run")[-1]["train/skipped_steps"] == sum(0 in step for step in seen()) < recipe.STEPS

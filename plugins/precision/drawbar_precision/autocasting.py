@@ -13,7 +13,7 @@ from attrs.validators import ge, le
 from torch import nn
 
 import drawbar
-from drawbar_precision.master_weights import widen
+from drawbar_precision.master_weights import upcast
 from drawbar_precision.scaler import HIGHEST_SCALE, LOWEST_SCALE, Scaler
 
 _SCALE = "train/loss_scale"
@@ -25,7 +25,7 @@ class BF16:
     """Autocast to bfloat16. It has the range of float32, and so needs no loss scale."""
 
     def active(self, device: torch.device) -> AbstractContextManager[None]:
-        if device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise drawbar.ConfigError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use fp16.", "precision")
         return nullcontext()
 
@@ -34,7 +34,7 @@ class BF16:
 
     @drawbar.hookimpl(trylast=True)  # after the hooks that freeze parameters or add adapters
     def on_model_built(self, model: nn.Module) -> None:
-        widen(model)
+        upcast(model)
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -69,12 +69,12 @@ class FP16:
 
     @drawbar.hookimpl(trylast=True)  # after the hooks that freeze parameters or add adapters
     def on_model_built(self, model: nn.Module) -> None:
-        widen(model)
+        upcast(model)
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
         if run.rank == 0:
-            run.record(_SCALE, self._scaler.on_mean)
+            run.record(_SCALE, self._scaler.mean_scale)
 
     @drawbar.hookimpl
     def on_metrics(self, metrics: Mapping[str, float]) -> None:

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 _log = logging.getLogger("drawbar.precision")
 
 
-def widen(model: nn.Module, frozen_too: bool = False) -> None:
-    """A module is widened as a whole, since kernels such as batch norm want one type for weights and statistics."""
+def upcast(model: nn.Module, include_frozen: bool = False) -> None:
+    """A module is upcast as a whole, since kernels such as batch norm want one type for weights and statistics."""
     for module in model.modules():
         parameters = list(module.parameters(recurse=False))
-        if frozen_too or any(parameter.requires_grad for parameter in parameters):
+        if include_frozen or any(parameter.requires_grad for parameter in parameters):
             _to_float32([*parameters, *module.buffers(recurse=False)])
-    if wide := [name for name, parameter in model.named_parameters() if parameter.dtype == torch.float64]:
-        _log.warning("precision does not apply to float64 parameters, such as %s.", wide[0])
+    if float64 := [name for name, parameter in model.named_parameters() if parameter.dtype == torch.float64]:
+        _log.warning("precision does not apply to float64 parameters, such as %s.", float64[0])
 
 
 def _to_float32(tensors: Iterable[Tensor]) -> None:

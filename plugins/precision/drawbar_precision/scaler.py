@@ -15,32 +15,32 @@ _STATE_FORMAT = 1
 
 
 class Scaler:
-    """`torch.amp.GradScaler` would want to unscale and step the optimizer itself, and knows nothing of weights."""
+    """`torch.amp.GradScaler` would want to unscale and step the optimizer itself, and knows nothing of a loss's weight."""
 
     def __init__(self, initial_scale: float, growth_interval: int, device: torch.device) -> None:
         self._growth_interval = growth_interval
-        self.on_mean = torch.full((), initial_scale, dtype=torch.float32, device=device)
-        self._weight = torch.zeros_like(self.on_mean)
+        self.mean_scale = torch.full((), initial_scale, dtype=torch.float32, device=device)
+        self._weight = torch.zeros_like(self.mean_scale)
         """The first weight above 0, rounded to a power of two so that scaling loses no bits. Until then, 0."""
         self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
 
     def scale(self) -> Tensor:
-        return torch.where(self._weight > 0, self.on_mean / self._weight, self.on_mean.clamp(max=1.0))
+        return torch.where(self._weight > 0, self.mean_scale / self._weight, self.mean_scale.clamp(max=1.0))
 
     def update(self, overflowed: Tensor, weight: Tensor) -> Tensor:
         used = self.scale()
         is_first = (self._weight == 0) & (weight > 0) & weight.isfinite()
         self._weight = torch.where(is_first, weight.float().log2().round().exp2(), self._weight)
         # The first step may have overflowed at far less than the initial scale.
-        failed_at = torch.where(is_first, torch.minimum(used * self._weight, self.on_mean), self.on_mean)
-        excused = overflowed & (self.on_mean > LOWEST_SCALE)
+        failed_at = torch.where(is_first, torch.minimum(used * self._weight, self.mean_scale), self.mean_scale)
+        calibrating = overflowed & (self.mean_scale > LOWEST_SCALE)
 
         self._good_steps = torch.where(overflowed, 0, self._good_steps + 1)
         grows = self._good_steps >= self._growth_interval
         self._good_steps = torch.where(grows, 0, self._good_steps)
-        wanted = torch.where(overflowed, failed_at / 2, torch.where(grows, self.on_mean * 2, self.on_mean))
-        self.on_mean = wanted.clamp(LOWEST_SCALE, HIGHEST_SCALE)
-        return excused
+        wanted = torch.where(overflowed, failed_at / 2, torch.where(grows, self.mean_scale * 2, self.mean_scale))
+        self.mean_scale = wanted.clamp(LOWEST_SCALE, HIGHEST_SCALE)
+        return calibrating
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": _STATE_FORMAT} | {name: tensor.item() for name, tensor in self._tensors().items()}
@@ -52,4 +52,4 @@ class Scaler:
             tensor.fill_(state[name])
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {"scale": self.on_mean, "weight": self._weight, "good_steps": self._good_steps}
+        return {"scale": self.mean_scale, "weight": self._weight, "good_steps": self._good_steps}

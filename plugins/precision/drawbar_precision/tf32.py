@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import drawbar
-from drawbar_precision.master_weights import widen
+from drawbar_precision.master_weights import upcast
 
 _log = logging.getLogger("drawbar.precision")
 
@@ -40,4 +40,4 @@ class TF32:
 
     @drawbar.hookimpl(trylast=True)  # after the hooks that add adapters
     def on_model_built(self, model: nn.Module) -> None:
-        widen(model, frozen_too=True)
+        upcast(model, include_frozen=True)

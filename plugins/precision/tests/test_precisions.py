@@ -5,6 +5,7 @@ import copy
 import itertools
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,7 +82,7 @@ def test_training_equals_a_plain_torch_loop(name, max_norm, device):
         weights, norms = plain_loop(TYPES[name], device, max_norm)
     torch.testing.assert_close(run.model.state_dict(), weights, rtol=0, atol=5e-7)
     assert logged("train/grad_norm") == pytest.approx(norms, rel=1e-5)
-    assert min(norms) > 0.25, "clipping was never at work"
+    assert min(norms) > 0.25, "clipping was never active"
     if name != "tf32":
         in_float32, _ = plain_loop(torch.float32, device, max_norm)
         assert max((weights[key] - in_float32[key]).abs().max() for key in weights) > 5e-6
@@ -96,7 +97,7 @@ def test_accumulation_changes_the_result_only_by_rounding(name):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", TYPES)
-def test_every_forward_pass_is_narrow_and_all_that_is_stored_is_wide(name, device):
+def test_every_forward_pass_is_in_low_precision_and_all_that_is_stored_in_float32(name, device):
     model, seen = network(), set()
     model.register_forward_hook(lambda module, _, output: seen.add((module.training, output.dtype)))
     run = trainer(name, model=model, optimizer={"use": "adamw"}, device=device)
@@ -122,7 +123,7 @@ def test_a_half_precision_model_gets_master_weights_that_keep_tiny_updates(name,
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp16"])
-def test_what_a_callback_freezes_stays_narrow(name):
+def test_what_a_callback_freezes_stays_in_16_bits(name):
     class Freeze:
         @drawbar.hookimpl
         def on_model_built(self, model):
@@ -193,9 +194,13 @@ def test_tf32_rounds_the_inputs_of_a_matrix_product():
 
 
 def test_bf16_is_refused_on_a_gpu_without_it(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: False)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla K80")
-    with pytest.raises(drawbar.ConfigError, match=r"precision: Tesla K80 has no bfloat16\. Use fp16"):
+    """torch can emulate bfloat16 on such a card, and by default calls that support."""
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=7, minor=0))
+    monkeypatch.setattr(torch.cuda, "_check_bf16_tensor_supported", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla V100")
+    with pytest.raises(drawbar.ConfigError, match=r"precision: Tesla V100 has no bfloat16\. Use fp16"):
         BF16().active(torch.device("cuda"))
 
 
@@ -221,7 +226,7 @@ def test_the_scale_saves_gradients_that_float16_would_lose():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
-def test_overflows_are_skipped_and_excused_until_the_scale_fits(optimizer, device):
+def test_overflows_are_skipped_without_stopping_the_run_until_the_scale_fits(optimizer, device):
     options = {"optimizer": {"use": optimizer, "lr": 1e-3}, "on_nonfinite": "stop", "device": device}
     run = trainer({"use": "fp16", "initial_scale": 2**30}, num_train_steps=24, **options)
     run.fit(stop_after=1)

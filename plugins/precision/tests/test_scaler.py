@@ -44,7 +44,7 @@ def test_an_overflow_at_the_first_step_never_raises_the_factor():
     assert scaler.scale() == 0.5
 
 
-def test_the_scale_has_a_floor_without_excuses_and_a_ceiling():
+def test_the_scale_has_a_ceiling_and_a_floor_at_which_skips_count():
     scaler = Scaler(1.0, 1, CPU)
     assert [update(scaler, True, 1.0) for _ in range(20)] == [True] * 16 + [False] * 4
     for _ in range(200):
@@ -55,8 +55,8 @@ def test_the_scale_has_a_floor_without_excuses_and_a_ceiling():
 def test_no_value_is_read_back_from_the_device():
     scaler = Scaler(2.0**16, 10, torch.device("meta"))  # reading a meta tensor raises
     for _ in range(2):
-        excused = scaler.update(torch.ones((), dtype=torch.bool, device="meta"), torch.ones((), device="meta"))
-        assert excused.is_meta
+        calibrating = scaler.update(torch.ones((), dtype=torch.bool, device="meta"), torch.ones((), device="meta"))
+        assert calibrating.is_meta
         assert scaler.scale().is_meta
 
 
