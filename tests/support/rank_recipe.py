@@ -1,5 +1,6 @@
-"""A small float64 task for tests on several ranks, and a plain torch loop that says where it must end."""
+"""A small float64 task for tests on several ranks, and a plain torch loop that gives the expected weights."""
 
+import functools
 import json
 import math
 import os
@@ -34,6 +35,10 @@ def write_config(**changes):
     return "run.json"
 
 
+compile_without_codegen = functools.partial(torch.compile, backend="aot_eager")
+"""The same graphs, without half a minute of C++."""
+
+
 class Block(nn.Module):
     def __init__(self, dropout, norm):
         super().__init__()
@@ -57,7 +62,7 @@ class Net(nn.Module):
         if spare:
             self.rare, self.never = (nn.Linear(7, 2, dtype=torch.float64) for _ in range(2))
         if compile_inner:
-            torch.compiler.set_default_backend("aot_eager")  # the same graphs, without half a minute of C++
+            torch.compile = compile_without_codegen
             self.blocks[0] = torch.compile(self.blocks[0])
 
     def encode(self, x):
@@ -171,7 +176,7 @@ def nan_on(model, batch, index: int):
 
 
 class Seen:
-    """Writes down the samples that reach the loss, as told by the batches themselves."""
+    """Records the samples that reach the loss, from the batches themselves."""
 
     @drawbar.hookimpl
     def on_batch_end(self, run, batch):
@@ -266,7 +271,7 @@ class SlowDisk:
     def on_checkpoint(self, run, step, path):
         assert Path(path, "manifest.json").exists()
         with open(f"commits.{run.rank}", "a") as file:
-            print(json.dumps({"saved": step, "heard": run.step}), file=file)
+            print(json.dumps({"saved": step, "committed_at": run.step}), file=file)
 
 
 class Lagging:
@@ -303,25 +308,8 @@ class Peeking:
         run.record("train/live", features.sum() + bias.sum())
 
 
-def far_apart(units: str = ""):
-    """`ddp`, or with `units` `fsdp`, whose ranks cannot reach each other's Unix sockets, as on several machines."""
-    from drawbar_distributed import DDP, FSDP, neighbours
-
-    address = neighbours._address
-    neighbours._address = lambda name: address(name) + str(os.getpid()).encode()
-    return FSDP(units=units) if units else DDP()
-
-
-def as_if_large():
-    """`ddp`, for which the gradients of this small model are too many for the Unix sockets."""
-    from drawbar_distributed import DDP, neighbours
-
-    neighbours.MOST_BYTES = 256
-    return DDP()
-
-
 class Counting:
-    """Writes down the collectives of one step, from its start to the next one's, as gloo reports them."""
+    """Records the collectives of one step, from its start to the next one's, as gloo reports them."""
 
     @drawbar.hookimpl
     def on_step_start(self, run):
@@ -347,7 +335,7 @@ class Editing:
             run.model.stem.weight.grad.zero_()
 
 
-class Thawing:
+class Unfreezing:
     """Keeps the first block frozen on all steps but the third and fourth."""
 
     @drawbar.hookimpl
@@ -356,7 +344,7 @@ class Thawing:
 
 
 class Timeouts:
-    """Writes down how long each group of the model's mesh would wait."""
+    """Records how long each group of the model's mesh would wait."""
 
     @drawbar.hookimpl
     def on_train_start(self, run):
@@ -366,7 +354,7 @@ class Timeouts:
 
 
 class OnDevicePath:
-    """Makes the step steer with tensors, as it does on an accelerator."""
+    """Makes the step keep its scalars in tensors, as it does on an accelerator."""
 
     def __init__(self):
         from drawbar.testing import as_on_an_accelerator
@@ -422,7 +410,7 @@ def unlike_on_each_rank():
 class Wide(nn.Module):
     """Tied weights, a buffer and a parameter from the constructor, and an initialisation of its own."""
 
-    def __init__(self, rescale: bool = False):
+    def __init__(self):
         super().__init__()
         self.offset = nn.Parameter(torch.full((5,), 0.25))
         self.register_buffer("ramp", torch.arange(5.0), persistent=False)
@@ -431,8 +419,7 @@ class Wide(nn.Module):
         self.second.weight = self.first.weight
         self.attention = nn.MultiheadAttention(5, 1)
         self.apply(self._init_weights)
-        if rescale:
-            nn.init.normal_(self.blocks[1][0].weight, std=9)
+        nn.init.normal_(self.blocks[1][0].weight, std=0.1)
         self.double()
 
     def _init_weights(self, module):
@@ -446,13 +433,10 @@ class Wide(nn.Module):
 
 
 class Adapting:
-    """Adds a layer of zeros, as an adapter does, or with `loading` writes to one that is there."""
-
-    def __init__(self, loading: bool = False):
-        self.loading = loading
+    """Adds a layer of zeros, as an adapter does."""
 
     @drawbar.hookimpl
     def on_model_built(self, model):
         assert model.first.weight.is_meta
         model.adapter = nn.Linear(5, 5, dtype=torch.float64)
-        nn.init.zeros_(model.first.weight if self.loading else model.adapter.weight)
+        nn.init.zeros_(model.adapter.weight)
