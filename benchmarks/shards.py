@@ -24,6 +24,7 @@ from PIL import Image
 import drawbar
 from benchmarks.flatness import peak_allocated
 from benchmarks.measuring import Bench, Row, at_least, at_most
+from drawbar.assembly.specs import train_data_spec
 from drawbar.data.loader import Loader
 from drawbar.data.plan import Cursor
 from drawbar_webdataset import WebDataset
@@ -114,11 +115,16 @@ def assembly_of(settings: dict[str, Any], steps: int) -> Any:
     return drawbar.Trainer(model=torch.nn.Identity(), training=training, **settings)._assembly
 
 
+def planner_of(assembly: Any) -> Any:
+    return assembly.build_planner(train_data_spec(assembly.spec))
+
+
 def first_batch(settings: dict[str, Any], steps: int, cursor: Cursor) -> None:
     """From the config to the first batch, through the trainer's own loader, set to where a checkpoint would set it."""
     assembly = assembly_of(settings, steps)
-    with assembly.fetching(assembly.planner.feeds.values()) as fetcher:
-        loader = Loader(assembly.planner, fetcher, steps)
+    planner = planner_of(assembly)
+    with assembly.start_fetcher(assembly.start_mesh(), planner.sources.values()) as fetcher:
+        loader = Loader(planner, fetcher, steps)
         loader.load_state_dict(loader.state_dict() | cursor._asdict())
         assert loader.next().parts[0].size == BATCH
 
@@ -140,7 +146,10 @@ def resuming(bench: Bench) -> Iterator[Row]:
         f"{listed:,} shards": {"train_data": {"a": source(str(manifest))}},
     }
     for name, settings in cases.items():
-        cursors = {"late": assembly_of(settings, step + 1).planner.advance(Cursor(0, {}), step), "early": Cursor(0, {})}
+        cursors = {
+            "late": planner_of(assembly_of(settings, step + 1)).advance(Cursor(0, {}), step),
+            "early": Cursor(0, {}),
+        }
         starts = {when: partial(first_batch, settings, step + 1, cursor) for when, cursor in cursors.items()}
         seconds = bench.take_turns({when: bench.timed(start) for when, start in starts.items()}, rounds=4)
         what = f"at step {step:,} / at step 0"

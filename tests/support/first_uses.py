@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 
 import fsspec
+import numpy as np
+import PIL.Image
 import torch
 
 import drawbar
@@ -57,6 +59,15 @@ def callbacks():
     names = ["data_wait", "device_monitor", "ema", "grad_stats", "heartbeat", "manual_gc", "speed", "spike_report"]
     run = tiny_run(callbacks={name: {} for name in names} | {"profiler": {"start_step": 2}})
     assert "speed/step_time" in run.metrics
+
+
+def data():
+    Path("images/cat").mkdir(parents=True)
+    PIL.Image.new("L", (4, 4)).save("images/cat/0.png")
+    _trains_on({"use": "image_folder", "path": "images", "map": lambda sample: {"x": sample["inputs"][0, 0]}}, "x")
+    np.arange(99, dtype="uint16").tofile("train.bin")
+    windows = {"use": "tokens", "path": "train.bin", "sequence_length": 4}
+    _trains_on(windows | {"map": lambda sample: {"x": sample["inputs"] / 99}}, "x")
 
 
 def diffusion():

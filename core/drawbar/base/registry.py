@@ -35,6 +35,7 @@ FIRST_PARTY = {
         "speed spike_report time_limit watchdog",
         "presets": "basic cluster_speed load_base_model",
     },
+    "data": {"sources": "image_folder tokens"},
     "diffusion": {
         "losses": "edm rectified_flow",
         "callbacks": "draw_samples frame_loss sigma_loss",

@@ -34,7 +34,7 @@ def as_list(value: str | Sequence[str]) -> list[str]:
 
 def has_named_losses(run: drawbar.Run) -> bool:
     """A step may then pass over its batch several times, and update only some of the parameters."""
-    return bool(getattr(run.config, "losses", None))
+    return bool(run.config.losses)
 
 
 def fetch(values: Sequence[Tensor | float]) -> list[float]:

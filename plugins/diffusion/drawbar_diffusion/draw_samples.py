@@ -61,7 +61,7 @@ class DrawSamples(Preview):
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
-        losses = [run.loss, *getattr(run, "losses", {}).values()]
+        losses = run.losses.values()
         self.bind(next((each for each in losses if isinstance(each, DiffusionLoss)), None))
         if _publishers.setdefault((id(run), self._prefix), self) is not self:
             raise drawbar.ConfigError(f"another callback also publishes '{self._prefix}'. Name one of them.", "name")

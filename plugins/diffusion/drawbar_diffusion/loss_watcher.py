@@ -51,7 +51,7 @@ class LossWatcher:
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
-        self._has_named_losses = bool(getattr(run.config, "losses", None))
+        self._has_named_losses = bool(run.config.losses)
 
     @drawbar.hookimpl
     def on_batch_end(self, result: drawbar.LossResult) -> None:
