@@ -1,4 +1,3 @@
-import inspect
 import re
 import runpy
 from pathlib import Path
@@ -78,10 +77,10 @@ def test_the_callback_of_the_hooks_page_ends_a_run_across_a_resume():
 
 
 def test_the_reference_pages_miss_no_hook_or_member():
-    for name, hook in vars(spec).items():
-        assert not name.startswith("on_") or f"`{name}({', '.join(inspect.signature(hook).parameters)})`" in page(
-            "hooks.md"
-        )
+    assert all(hook.__doc__ for name, hook in vars(spec).items() if name.startswith("on_"))
+    assert "hookspecs.py)" in page("hooks.md")
+    for name in vars(drawbar.Step):
+        assert name.startswith("_") or re.search(f"[`.]{name}[`(]", page("updates.md"))
     for name in vars(drawbar.Run):
         assert name.startswith("_") or re.search(f"`{name}[`(]", page("hooks.md"))
 

@@ -27,7 +27,7 @@ from harness import ROOT
 
 PAGES = [
     path.relative_to(ROOT).as_posix()
-    for pattern in ("README.md", "docs/*.md", "plugins/*/*.md", "examples/*/*.md")
+    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "plugins/*/*.md", "examples/*/*.md")
     for path in sorted(ROOT.glob(pattern))
 ]
 CORE_ALONE = ["docs/first-run.md"]

@@ -1,15 +1,17 @@
-"""Lists what programs, configs and plugins may rely on, one fact a line. As a script, it pins the new facts."""
+"""Lists what the manual shows of the API, one fact a line. As a script, it pins the new facts."""
 
 import dataclasses
 import importlib
 import inspect
 import json
 import re
+import sys
 
 import attrs
 import click
 
 import drawbar
+import manual
 from drawbar.base import registry
 from drawbar.cli.describing import describe
 from drawbar.cli.main import main
@@ -43,7 +45,25 @@ def current():
             facts.update([f"hook {name}", *(f"hook {name}({each})" for each in inspect.signature(hook).parameters)])
     for offer in offers:
         facts.update(_component(offer))
-    return facts
+    words = _words_of_the_manual()
+    return {fact for fact in facts if words.issuperset(re.findall(r"\w[\w-]*", _subject(fact)))}
+
+
+def _words_of_the_manual():
+    """Those in its code. The hook file is one of its pages."""
+    pages = [manual.read(page) for page in manual.PAGES if page != "CHANGELOG.md"]
+    code = [text for page in pages for text in [*manual.spans(page), *(block.text for block in manual.blocks(page))]]
+    return {
+        *re.findall(r"\w[\w-]*", " ".join([*code, inspect.getsource(spec)])),
+        "__call__",
+        "__enter__",
+        "__truediv__",
+    }
+
+
+def _subject(fact):
+    """Its name without the words that only say what kind of thing it is, or which argument of a command."""
+    return re.sub(r"^[a-z]+ |\(argument \d+\)", "", fact.partition(": ")[0])
 
 
 def breaks(before, now):
@@ -58,7 +78,10 @@ def _python(name, value, with_members):
     """The methods of a plugin's class serve a protocol, and are pinned there."""
     yield name
     is_protocol = getattr(value, "_is_protocol", False)
-    if inspect.isfunction(value) or (inspect.isclass(value) and not is_protocol and value is not drawbar.Run):
+    built_by_drawbar = value in (drawbar.Run, drawbar.Step, drawbar.MicroBatch)
+    # A component's keywords are its options, and are pinned as those.
+    is_component = any(offer.target == name.replace(".", ":") for offer in registry.installed())
+    if (inspect.isfunction(value) or inspect.isclass(value)) and not (is_protocol or built_by_drawbar or is_component):
         yield from _arguments(name, value)
     if inspect.isclass(value) and issubclass(value, Exception):
         yield f"{name}: exit code {value.exit_code}"
@@ -123,6 +146,8 @@ def _command(name, command):
 
 if __name__ == "__main__":
     facts = current()
-    if broken := breaks(pinned(), facts):
-        raise SystemExit("\n".join(broken))
+    if (broken := breaks(pinned(), facts)) and "--break" not in sys.argv:
+        raise SystemExit(
+            "\n".join([*broken, "If users gain by this, give the upgrade step in CHANGELOG.md and add --break."])
+        )
     PINS.write_text("".join(f"{fact}\n" for fact in sorted(facts)))

@@ -33,6 +33,7 @@ def page_of(offer):
     if offer.distribution != "drawbar":
         return f"plugins/{offer.distribution.removeprefix('drawbar-')}/README.md"
     topics = {"sources": "data", "optimizers": "training", "schedules": "training", "writers": "evaluation"}
+    topics |= {"updates": "updates"}
     return f"docs/{topics.get(offer.kind, 'scaling')}.md"
 
 

@@ -1,4 +1,4 @@
-"""What was released keeps working. Lines of public_names.txt are added, and never changed or removed."""
+"""What the manual shows keeps working. A line of public_names.txt goes only with an upgrade step in the changelog."""
 
 import pytest
 
