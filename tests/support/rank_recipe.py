@@ -121,6 +121,11 @@ def zero_after_the_model(model, batch):
     return result if batch["mask"].any() else _nothing()
 
 
+def too_narrow_on_rank_1(model, batch):
+    features = model.stem(batch["x"])
+    return model.blocks[1](model.blocks[0](features[:, :3] if os.environ["RANK"] == "1" else features)).mean()
+
+
 def encoding(model, batch):
     return _scored(model.encode(batch["x"])[:, :2], batch)
 

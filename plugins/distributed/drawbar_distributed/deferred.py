@@ -47,8 +47,9 @@ class Write:
 
     @property
     def signature(self) -> tuple[object, ...]:
-        values = [*self.args, *self.kwargs.values()]
-        return self.function, self.call_site, [value for value in values if next(tensors_in(value), None) is None]
+        """It has the function's name, since transformers replaces the functions of `nn.init` while it builds."""
+        values = [value for value in (*self.args, *self.kwargs.values()) if next(tensors_in(value), None) is None]
+        return self.function.__name__, self.call_site, values
 
     def replay(self, target: Tensor) -> None:
         def bind(value: Any) -> Any:

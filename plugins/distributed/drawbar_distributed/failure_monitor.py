@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 import drawbar
 
@@ -26,8 +27,8 @@ _LEFT = -(2**40)  # added to a rank's heartbeat count when it exits normally
 
 
 class FailureMonitor:
-    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout_in_s: float) -> None:
-        self._store: dist.Store = store.clone()  # type: ignore[attr-defined]
+    def __init__(self, store: Store, rank: int, world_size: int, timeout_in_s: float) -> None:
+        self._store: Store = store.clone()  # type: ignore[attr-defined]
         self._rank, self._world_size = rank, world_size
         self._timeout_in_s = timeout_in_s
         self._code: int | None = None

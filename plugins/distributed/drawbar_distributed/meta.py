@@ -72,6 +72,8 @@ class MetaBuild:
                 raise drawbar.ConfigError(f"neither the constructor nor reset_parameters() gives {name} values", _KEY)
 
     def _defer(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if isinstance(module, nn.RNNBase):  # it holds weak references to its parameters, which rules out swapping them
+            return
         if _reset_of(module) and type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.is_cpu:
             initialized = parameter.untyped_storage() not in self._allocations.uninitialized
             _swap(parameter, defer(parameter.data, initialized))
@@ -109,14 +111,14 @@ class MetaBuild:
         for write in history.writes:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(drawbar.derive_seed(self._seed, "write", self._numbers[write]))
-                write.replay(parameter)
+                write.replay(parameter.data)
 
 
 class _AllocationTracker(TorchFunctionMode):
     """Tells a parameter made from `torch.empty` from one that was given values, such as pretrained embeddings."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.uninitialized: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:

@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import HashStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 import drawbar
 from drawbar_distributed.failure_monitor import is_connection_error
@@ -27,7 +28,7 @@ class GroupHandle:
     """One trainer's use of the default process group."""
 
     device: torch.device
-    store: dist.Store
+    store: Store
     cpu_group: dist.ProcessGroup | None
     """For tensors on the CPU, whose collectives do not wait for the device."""
 
@@ -94,31 +95,31 @@ class GroupHandle:
 
 
 @functools.cache  # the port stays taken, so that a second trainer cannot reach a store that is closing
-def _connect(place: Placement, timeout: timedelta) -> dist.Store:
+def _connect(place: Placement, timeout: timedelta) -> Store:
     if place.world_size == 1:
-        return dist.HashStore()
+        return HashStore()
     hosts = place.rank == 0 and not place.launcher_hosts_store
     listener = None
     if hosts and place.host in _LOOPBACK:  # torch would listen on every interface
         listener = socket.create_server(("127.0.0.1", place.port)).detach()
     host = "127.0.0.1" if place.host in _LOOPBACK else place.host
-    return dist.TCPStore(host, place.port, is_master=hosts, timeout=timeout, master_listen_fd=listener)
+    return TCPStore(host, place.port, is_master=hosts, timeout=timeout, master_listen_fd=listener)
 
 
-def _new_namespace(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
+def _new_namespace(store: Store, rank: int, world_size: int, timeout: timedelta) -> Store:
     """A part of `store` that is empty, and the same on all ranks.
 
     A launcher's store outlives a restart of the ranks, and its agents count restarts differently. So each rank posts a
     random token, and rank 0 answers tokens with a random prefix until all ranks have one. Stale tokens do no harm.
     """
-    lobby, token = dist.PrefixStore(f"drawbar/{next(_rendezvous_count)}", store), uuid.uuid4().hex
+    lobby, token = PrefixStore(f"drawbar/{next(_rendezvous_count)}", store), uuid.uuid4().hex
     if rank:
         lobby.set(f"token/{rank}", token)
         lobby.wait([f"prefix/{token}"], timeout)
-        namespace = dist.PrefixStore(lobby.get(f"prefix/{token}").decode(), lobby)
+        namespace = PrefixStore(lobby.get(f"prefix/{token}").decode(), lobby)
         namespace.add("joined", 1)
         return namespace
-    namespace, deadline = dist.PrefixStore(token, lobby), time.monotonic() + timeout.total_seconds()
+    namespace, deadline = PrefixStore(token, lobby), time.monotonic() + timeout.total_seconds()
     keys = [f"token/{other}" for other in range(1, world_size)]
     answered: set[bytes] = set()
     while (joined := 1 + namespace.add("joined", 0)) < world_size:

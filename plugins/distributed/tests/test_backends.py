@@ -152,7 +152,7 @@ def test_ddp_refuses_to_unfreeze_what_it_does_not_reduce():
 @pytest.mark.slow
 @BACKENDS
 def test_checking_a_config(backend):
-    assert "The config is " in on_ranks(2, "check", write_config(backend=backend)).out
+    assert "The config is valid" in on_ranks(2, "check", write_config(backend=backend)).out
 
 
 @pytest.mark.slow

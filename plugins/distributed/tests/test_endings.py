@@ -117,6 +117,13 @@ def test_a_unit_that_one_rank_skips_is_named():
     assert "end the forward pass" in ranks.err
 
 
+def test_an_error_inside_a_unit_on_one_rank_is_not_taken_for_a_mismatch():
+    config = write_config(backend=FSDP, loss="rank_recipe:too_narrow_on_rank_1")
+    ranks = on_ranks(3, "run", config, code=1, limit=SOON_IN_S)
+    assert ranks.err.startswith("error on rank 1:")
+    assert ranks.err.count("cannot be multiplied") == 1
+
+
 def test_a_rank_that_never_joins():
     config = write_config(backend={"use": "ddp", "timeout_in_s": 1})
     ranks = on_ranks(1, "run", config, env={"WORLD_SIZE": 2}, code=1, limit=SOON_IN_S)

@@ -119,6 +119,12 @@ def test_a_module_that_leaves_its_initialization_to_reset_parameters():
     assert materialized(Late).weight.tolist() == [4, 4, 4]
 
 
+def test_a_recurrent_layer_is_built_as_usual():
+    model = materialized(lambda: nn.Sequential(nn.LSTM(3, 3), nn.Linear(3, 3)))
+    torch.manual_seed(0)
+    torch.testing.assert_close(model[0].state_dict(), nn.LSTM(3, 3).state_dict(), rtol=0, atol=0)
+
+
 class Forgetful(nn.Linear):
     def reset_parameters(self):
         nn.init.zeros_(self.weight)

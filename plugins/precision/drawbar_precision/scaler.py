@@ -15,7 +15,7 @@ _STATE_FORMAT = 1
 
 
 class Scaler:
-    """`torch.amp.GradScaler` would want to unscale and step the optimizer itself, and knows nothing of a loss's weight."""
+    """`torch.amp.GradScaler` unscales and steps the optimizer itself, and knows nothing of a loss's weight."""
 
     def __init__(self, initial_scale: float, growth_interval: int, device: torch.device) -> None:
         self._growth_interval = growth_interval
