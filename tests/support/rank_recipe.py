@@ -121,6 +121,14 @@ def zero_after_the_model(model, batch):
     return result if batch["mask"].any() else _nothing()
 
 
+def reversed_later(model, batch, context, ranks: list[int]):
+    """After two steps, these ranks run the blocks in reverse order."""
+    x, is_reversed = model.stem(batch["x"]), context.step >= 2 and int(os.environ["RANK"]) in ranks
+    for block in reversed(model.blocks) if is_reversed else model.blocks:
+        x = block(x)
+    return x.square().mean()
+
+
 def too_narrow_on_rank_1(model, batch):
     features = model.stem(batch["x"])
     return model.blocks[1](model.blocks[0](features[:, :3] if os.environ["RANK"] == "1" else features)).mean()

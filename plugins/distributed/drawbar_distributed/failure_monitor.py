@@ -31,6 +31,8 @@ class FailureMonitor:
         self._store: Store = store.clone()  # type: ignore[attr-defined]
         self._rank, self._world_size = rank, world_size
         self._timeout_in_s = timeout_in_s
+        self.progress = 0
+        """A counter that the main thread advances. The other ranks can read it once it stalls."""
         self._code: int | None = None
         self._closing = threading.Event()
         self._lock = threading.Lock()
@@ -62,6 +64,9 @@ class FailureMonitor:
             with suppress(dist.DistError):
                 self._keep_store_for_others()
             return self._code
+
+    def progress_of(self, rank: int) -> int:
+        return self._store.add(f"progress/{rank}", 0)
 
     def _report(self, error: Exception, show: ShowError) -> int:
         if self._store.add("failures", 1) > 1:
@@ -122,10 +127,13 @@ class FailureMonitor:
     def _monitor(self) -> Exception | None:
         """Send heartbeats, and check the next rank's, until the job is over."""
         next_rank, last, missed = (self._rank + 1) % self._world_size, 0, 0
-        someone_left = False
+        someone_left, progress, published = False, 0, 0
         while not self._closing.wait(_HEARTBEAT_IN_S):
             try:
                 self._store.add(f"heartbeats/{self._rank}", 1)
+                if progress == self.progress != published:
+                    published = self._store.add(f"progress/{self._rank}", progress - published)
+                progress = self.progress
                 if code := self._store.add("code", 0):
                     with self._lock:  # the store may close after this acknowledgement, so `fail` must not be using it
                         if self._code is None:

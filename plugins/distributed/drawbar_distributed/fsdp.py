@@ -25,6 +25,7 @@ from drawbar_distributed.modules import select
 from drawbar_distributed.recompute import recompute_activations
 from drawbar_distributed.trees import tensors_in
 from drawbar_distributed.unit_hooks import UnitHooks
+from drawbar_distributed.unit_order import UnitOrderCheck
 from drawbar_distributed.units import Unit, plan_units
 
 _LARGE_UNIT = 500_000_000
@@ -75,7 +76,11 @@ class FSDP(Distributed):
         self._syncs = True
         self._shard(outermost, self._mesh())
         self._root = cast(FSDPModule, root)
-        self._hooks = UnitHooks(outermost, self._group, self._anchors, self.reshard_after_forward)
+        order = None
+        if self._monitor and outermost.inner:
+            names = [unit.name for unit in outermost.walk()]
+            order = UnitOrderCheck(names, self._group.store, self._monitor, self.timeout_in_s)
+        self._hooks = UnitHooks(outermost, order, self._anchors, self.reshard_after_forward)
         self._trainable: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._scalars = [parameter for parameter in self._trainable if not isinstance(parameter, DTensor)]
         return AsModule(self._forward)

@@ -15,9 +15,8 @@ from torch.utils.module_tracker import ModuleTracker
 from drawbar_distributed.base import uncompiled
 from drawbar_distributed.collectives import anchor
 from drawbar_distributed.gradient_tracker import GradientTracker
-from drawbar_distributed.process_group import GroupHandle
 from drawbar_distributed.trees import tensors_in
-from drawbar_distributed.unit_order import Event, UnitOrderCheck
+from drawbar_distributed.unit_order import Event, Kind, UnitOrderCheck
 from drawbar_distributed.units import Unit
 
 _Slot = tuple[nn.Module, str, nn.Parameter]
@@ -26,11 +25,13 @@ _Slot = tuple[nn.Module, str, nn.Parameter]
 class UnitHooks:
     """Appends to `anchors` what makes the backward pass visit every unit that ran, and each of its parameters."""
 
-    def __init__(self, root: Unit, group: GroupHandle, anchors: list[Tensor], reshard_after_forward: bool) -> None:
+    def __init__(
+        self, root: Unit, order: UnitOrderCheck | None, anchors: list[Tensor], reshard_after_forward: bool
+    ) -> None:
         self.gradients = GradientTracker(fill_zeros=True)  # FSDP reduces only the parameters that have a gradient
         self._root, self._anchors, self._reshard_after_forward = root, anchors, reshard_after_forward
         self._units = list(root.walk())
-        self._order = UnitOrderCheck([unit.name for unit in self._units], group)
+        self._order = order
         self._autograd = ModuleTracker()
         self._in_forward = self._training = self._last_output_needs_grad = False
         self._running: list[tuple[Unit, Tensor | None]] = []
@@ -51,10 +52,12 @@ class UnitHooks:
         if self._training:  # the last one never came, and the parameters may have changed since
             self.reshard()
         self.gradients.pop()
+        if self._order:
+            self._order.start_forward()
         self._in_forward, self._training, self._last_output_needs_grad = True, training, False
         try:
             yield
-            self._check_end(Event.END)
+            self._check(Event(Kind.END, grad_flags=int(self._last_output_needs_grad)))
         except BaseException:  # the caller may catch the error and go on
             with suppress(RuntimeError):  # the connection may be what failed
                 self._abort_forward()
@@ -86,10 +89,10 @@ class UnitHooks:
 
     @uncompiled
     def _before_gather(self, index: int, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._active:
+        if self._order and self._active:
             with_grad = self._training and torch.is_grad_enabled()
             inputs_need_grad = with_grad and bool(_needing_grad((args, kwargs)))
-            self._order.check(Event.FORWARD, index, inputs_need_grad << 1 | self._last_output_needs_grad)
+            self._check(Event(Kind.FORWARD, index, inputs_need_grad << 1 | self._last_output_needs_grad))
 
     @uncompiled
     def _after_gather(self, unit: Unit, slots: list[_Slot], module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -132,7 +135,7 @@ class UnitHooks:
         """
         if not self._in_forward or self._units[index] in self._kept_gathered:
             return
-        self._order.check(Event.BACKWARD, index)
+        self._check(Event(Kind.BACKWARD, index))
         for unit in (self._units[index], *(running for running, _ in self._running)):
             if unit not in self._kept_gathered:
                 self._kept_gathered.append(unit)
@@ -143,9 +146,9 @@ class UnitHooks:
         if unit is not self._root:
             _fsdp(unit).set_reshard_after_forward(allowed and self._reshard_after_forward, recurse=False)
 
-    def _check_end(self, event: Event) -> None:
-        if self._root.inner:
-            self._order.check(event, grad_flags=int(self._last_output_needs_grad))
+    def _check(self, event: Event) -> None:
+        if self._order:
+            self._order.check(event)
 
     @torch.no_grad()
     def _abort_forward(self) -> None:
@@ -157,7 +160,7 @@ class UnitHooks:
             vars(module).pop("empty_forward")(None)
         self.reshard()
         if interrupted:
-            self._check_end(Event.ERROR)
+            self._check(Event(Kind.ERROR))
 
 
 def _fsdp(unit: Unit) -> FSDPModule:

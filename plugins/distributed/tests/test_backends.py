@@ -58,9 +58,7 @@ def test_fsdp_reduces_each_unit_once_beside_two_small_collectives(accumulation):
     calls = collectives(2, FSDP, training={"gradient_accumulation": accumulation})
     # The model is gathered once, and each of its two blocks for the forward and for the backward pass.
     assert sum(name == "all_gather" for name, _ in calls) == 5 * accumulation
-    # Each rank tells the next which block it is about to run, and that its forward pass has ended.
-    assert sum(name == "send" for name, _ in calls) == 3 * accumulation
-    reductions = [size for name, size in calls if name not in ("all_gather", "send", "recv")]
+    reductions = [size for name, size in calls if name != "all_gather"]
     block, rest, gain = 8 * 7 + 8, 8 * 5 + 8 + 2 * 7 + 2, 1  # rows are padded to an even number
     assert reductions == [block, block, rest, gain, 5 + len(list(recipe.Net().parameters())), 6]
 

@@ -117,6 +117,14 @@ def test_a_unit_that_one_rank_skips_is_named():
     assert "end the forward pass" in ranks.err
 
 
+def test_ranks_that_leave_the_order_of_earlier_steps_are_stopped_before_the_update():
+    loss = {"use": "rank_recipe:reversed_later", "ranks": [1, 2]}
+    config = write_config(backend=FSDP, loss=loss, training={"train_log_every_n": 1})
+    ranks = on_ranks(3, "run", config, code=2, limit=SOON_IN_S)
+    assert ranks.err.count("rank 1 is about to run blocks.1, but rank 0 to run blocks.0") == 1
+    assert [row["step"] for row in read_metrics("run")] == [1, 2]
+
+
 def test_an_error_inside_a_unit_on_one_rank_is_not_taken_for_a_mismatch():
     config = write_config(backend=FSDP, loss="rank_recipe:too_narrow_on_rank_1")
     ranks = on_ranks(3, "run", config, code=1, limit=SOON_IN_S)
