@@ -17,10 +17,8 @@ BACKENDS = {"ddp": "ddp", "fsdp": {"use": "fsdp", "units": ["first", "second.0"]
 def train_all(backend, pipes):
     """All cases share their processes, since starting those takes longer than the runs."""
     for name, case in CASES.items():
-        # The penalty differentiates twice through the critic, which therefore stays in the root unit.
-        chosen = backend | {"units": "first"} if name == "gradient_penalty" and backend != "ddp" else backend
         for save_dir, stop_after in ((name, None), (f"{name}_resumed", 1), (f"{name}_resumed", None)):
-            with drawbar.Trainer(**case.config(backend=chosen, training={"save_dir": save_dir})) as trainer:
+            with drawbar.Trainer(**case.config(backend=backend, training={"save_dir": save_dir})) as trainer:
                 trainer.fit(stop_after=stop_after)
 
 

@@ -44,7 +44,7 @@ class LBFGS(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any]) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         copies = {parameter: _whole(parameter.detach()).clone() for parameter in group["params"]}
-        inner = torch.optim.LBFGS(list(copies.values()), **{key: group[key] for key in self.defaults})
+        inner = torch.optim.LBFGS(list(copies.values()), **{key: group[key] for key in self.defaults if key in group})
         inner.state[copies[group["params"][0]]] = self.state[group["params"][0]]
 
         @torch.no_grad()
