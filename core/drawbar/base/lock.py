@@ -12,6 +12,7 @@ import time
 import uuid
 from contextlib import suppress
 
+from drawbar.base.deletion import delete_file
 from drawbar.base.errors import ConfigError, DrawbarError, StorageError
 from drawbar.base.storage import Denied, Location, set_guard
 
@@ -36,8 +37,9 @@ class FileLock:
             raise _refusal(save_dir, holder) if error.errno in (errno.EACCES, errno.EAGAIN) else error from None
         _held_here.add(self._path)
         with suppress(OSError):
-            os.ftruncate(self._descriptor, 0)
-            os.write(self._descriptor, _this_process().encode())
+            if os.pread(self._descriptor, 8, 0) in (b"", b"process "):  # another program's .lock keeps its content
+                os.ftruncate(self._descriptor, 0)
+                os.write(self._descriptor, _this_process().encode())
 
     def confirm(self) -> None:
         pass
@@ -48,10 +50,10 @@ class FileLock:
 
 
 class Lease:
-    """A file that its holder keeps rewriting. One that stands still for `seconds` is free. No clocks are compared.
+    """A file that its holder keeps rewriting. One that does not change for `seconds` is free. No clocks are compared.
 
-    A holder that was stalled or cut off for that long may have a successor, so it looks before it writes again. Who
-    came last stands in a second file, which a late renewal cannot overwrite and which outlasts the successor.
+    A holder that was stalled or cut off for that long may have a successor, so it looks before it writes again. The
+    latest holder is named in a second file, which a late renewal cannot overwrite and which outlasts the successor.
     """
 
     def __init__(self, save_dir: Location, seconds: float) -> None:
@@ -81,7 +83,7 @@ class Lease:
         self._thread.join(5)
         with suppress(OSError):  # a lease that cannot be removed runs out by itself
             if not self._thread.is_alive() and not self._rival(_tried_once(self._owner_file)):
-                _tried_once(self._file).remove()
+                delete_file(_tried_once(self._file))
 
     def _confirm_if_old(self) -> None:
         if time.monotonic() - self._renewed_at > self._seconds / 2:
@@ -91,7 +93,7 @@ class Lease:
         if (seen := self._file.read_if_present()) is None:
             return
         _log.warning(
-            "%s holds a lease on %s. Waiting up to %g s to see if it lives.",
+            "%s holds a lease on %s. Waiting up to %g s to see if it is still running.",
             _holder(seen),
             self._save_dir,
             self._seconds,
@@ -109,7 +111,7 @@ class Lease:
     def _keep(self) -> None:
         while not self._released.wait(self._seconds / 6):
             began = time.monotonic()
-            with suppress(OSError):  # the store is away; saving will say so if it stays away
+            with suppress(OSError):  # the store is unreachable; saving reports it if that lasts
                 if self._rival(_tried_once(self._owner_file)):
                     return
                 self._renew(_tried_once(self._file))
@@ -140,7 +142,7 @@ def acquire(save_dir: Location, lease_in_s: float, key: str = "training.save_dir
         message = f"cannot write to {save_dir}: {cause.strerror or cause}"
         if cause.errno in (errno.ENOSPC, errno.EDQUOT):
             raise StorageError(message) from None
-        # A folder that is missing or forbidden is a mistake in the config; a store that is away is not.
+        # A folder that is missing or forbidden is a mistake in the config; an outage is not.
         if isinstance(error, StorageError) and not (isinstance(error, Denied) or isinstance(cause, FileNotFoundError)):
             raise
         raise ConfigError(message, key) from None

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import fcntl
-import hashlib
+import inspect
 import logging
 import math
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import IO, Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import fsspec
 import tenacity
 from fsspec.implementations.local import LocalFileSystem
 
-from drawbar.base.errors import ConfigError, DrawbarError, StorageError
+from drawbar.base.errors import ConfigError, DataError, DrawbarError, StorageError
+from drawbar.base.local_files import write_atomically
+from drawbar.base.url_secrets import redact, scrub
 
 T = TypeVar("T")
+
+MAX_RECORD_BYTES = 32 * 2**20
 
 _PERMANENT = (DrawbarError, FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError, TypeError)
 _log = logging.getLogger("drawbar.base.storage")
@@ -32,41 +36,52 @@ class Location:
     """A file or folder. On a remote store, a failed request is tried again for `retry_in_s` seconds.
 
     A store that stays unreachable, and any write or removal that fails, raise `StorageError`.
+    No character of a path is a pattern. `url` opens the location; `str()` masks a password and the values of a query.
     """
 
     def __init__(self, url: str | os.PathLike[str], retry_in_s: float = 30.0) -> None:
         self.url = os.fspath(url).rstrip("/") or "/"
         self.retry_in_s = retry_in_s
         try:
-            self.fs, self.path = fsspec.core.url_to_fs(self.url)
+            self.fs, self.path = _open(self.url)
         except (ValueError, ImportError) as error:
-            raise ConfigError(f"cannot open {self.url}: {error}") from None
+            raise ConfigError(f"cannot open {self}: {scrub(str(error), self.url)}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
+        self._is_http = self.path.startswith(("http://", "https://"))
+        self._query = "".join(self.path.partition("?")[1:]) if self._is_http else ""
+        self._downloaded: bytes | None = None
         self._guards: list[Callable[[], None]] = []  # one list for a folder and everything in it
         if (loop := getattr(self.fs, "loop", None)) and loop.get_exception_handler() is None:
             loop.set_exception_handler(_unless_connection_lost)
 
     def __truediv__(self, name: str) -> Location:
-        child = object.__new__(Location)
-        vars(child).update(vars(self), url=f"{self.url}/{name}", path=f"{self.path}/{name}")
-        return child
+        return self._at(lambda path: f"{path}/{name}")
+
+    @property
+    def parent(self) -> Location:
+        if self.is_local:
+            return self._at(lambda path: os.path.normpath(f"{path.removeprefix('file://')}/.."))
+        return self._at(lambda path: path.rpartition("/")[0])
 
     def sibling(self, name: str) -> Location:
         """Another entry of the folder that this one is in."""
-        other = self / name
-        if self.is_local:
-            other.url = os.path.normpath(f"{self.url.removeprefix('file://')}/../{name}")
-            other.path = os.path.normpath(f"{self.path}/../{name}")
-        else:
-            other.url, other.path = (f"{each.rpartition('/')[0]}/{name}" for each in (self.url, self.path))
+        return self.parent._at(lambda path: name if path == "." else f"{path}/{name}")
+
+    def _at(self, move: Callable[[str], str]) -> Location:
+        other = object.__new__(Location)
+        url, path = (move(each.removesuffix(self._query)) + self._query for each in (self.url, self.path))
+        vars(other).update(vars(self), url=url, path=path, _downloaded=None)
         return other
 
     def __str__(self) -> str:
-        return self.url
+        return redact(self.url)
 
     @property
     def name(self) -> str:
-        return self.url.rpartition("/")[2]
+        return self.url.removesuffix(self._query).rpartition("/")[2]
+
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self.path)
 
     def names(self) -> list[str]:
         """The entries directly in this folder; nothing if there is no such folder."""
@@ -83,19 +98,22 @@ class Location:
 
     def exists(self) -> bool:
         try:
-            self.size()  # fsspec's own `exists` may answer False to any failure
+            self.info()  # fsspec's own `exists` may answer False to any failure
         except (FileNotFoundError, NotADirectoryError):
             return False
         return True
 
     def info(self) -> dict[str, Any]:
         """What the file system says of the file: its `size`, and on many stores a version such as `ETag`."""
-        return dict(self._retrying(lambda: self.fs.info(self.path)))
+        return dict(self._retrying(self._info))
 
     def size(self) -> int:
-        return int(self.info()["size"])
+        size = self.info()["size"]
+        return len(self.read()) if size is None else int(size)  # a web server need not say
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes:
+        if self._downloaded is not None:
+            return self._downloaded[start:end]
         if start is not None and start == end:
             return b""  # s3fs would answer with the whole object
         return bytes(self._retrying(lambda: self.fs.cat_file(self.path, start=start, end=end)))
@@ -110,21 +128,39 @@ class Location:
         """Replace the file, so that a reader sees the old one or all of the new. Chunks must be iterable again."""
         chunks = [content] if isinstance(content, bytes) else content
         with writing(self):
-            self._changing(lambda: self._write_local(chunks) if self.is_local else self._upload(chunks))
+            self._changing(lambda: write_atomically(self.path, chunks) if self.is_local else self._upload(chunks))
 
     def append(self, content: bytes) -> None:
         """Add to a local file. Object stores cannot append."""
         if not self.is_local:
-            raise ValueError(f"cannot append to {self.url}, which is not a local file")
+            raise ValueError(f"cannot append to {self}, which is not a local file")
         check_guards(self)
         with writing(self):
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
             with open(self.path, "ab") as file:
                 file.write(content)
 
-    def remove(self) -> None:
-        with _explaining(f"remove {self}"), suppress(FileNotFoundError):
-            self._changing(lambda: self.fs.rm(self.path, recursive=True))
+    def remove(self, recursive: bool = True) -> None:
+        """Remove the file or, if `recursive`, the folder with all that is in it. A link is never followed."""
+        with explaining(f"remove {self}"), suppress(FileNotFoundError, NotADirectoryError):
+            if recursive and self.is_local and os.path.isdir(self.path) and not self.is_link():
+                self._changing(lambda: shutil.rmtree(self.path))
+            elif recursive and not self.is_local and self.info()["type"] == "directory":
+                for name in self.names():
+                    (self / name).remove()
+                with suppress(OSError):  # object stores have no folders
+                    self.fs.rmdir(self.path)
+            else:  # `rm` would read the path as a pattern
+                self._changing(lambda: self.fs.rm_file(self.path))
+
+    def _info(self) -> Any:
+        try:
+            return self.fs.info(self.path)
+        except FileNotFoundError as error:
+            # Over HTTP, fsspec reports any failure as a missing file.
+            if self._is_http and (cause := error.__cause__) and _http_status(cause) not in (404, 410):
+                raise cause from None
+            raise
 
     def _changing(self, change: Callable[[], object]) -> None:
         def request() -> None:
@@ -132,27 +168,6 @@ class Location:
             change()
 
         self._retrying(request)
-
-    def _write_local(self, chunks: Iterable[bytes | memoryview]) -> None:
-        folder = os.path.dirname(self.path)
-        os.makedirs(folder, exist_ok=True)
-        # Other programs watch these folders, so the name of the unfinished file says nothing of the real one.
-        partial = os.path.join(folder, f".{hashlib.sha256(os.fsencode(self.path)).hexdigest()[:16]}.partial")
-        with _opened_alone(partial) as file:
-            try:
-                file.writelines(chunks)
-                sync_to_disk(file)
-                os.replace(partial, self.path)
-            except BaseException:
-                with suppress(OSError):
-                    os.remove(partial)
-                raise
-        with suppress(OSError):  # not every file system can sync a folder
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
 
     def _upload(self, chunks: Iterable[bytes | memoryview]) -> None:
         with suppress(OSError):  # object stores have no folders, and may refuse to make a bucket
@@ -183,26 +198,78 @@ class Location:
             retry=tenacity.retry_if_exception(_is_transient),
             stop=is_out_of_time,
             wait=tenacity.wait_exponential(0.2, max=min(10.0, self.retry_in_s / 4)),
-            before=lambda _: self.fs.invalidate_cache(),
+            before=self._drop_cached_listings,
             before_sleep=self._warn_of_retry,
             reraise=True,
         )
         try:
             return retrying(request)
-        except _PERMANENT:
-            raise
         except Exception as error:
+            reason, has_secrets = scrub(str(error), self.url), str(self) != self.url
+            cause = None if has_secrets else error  # a traceback would show the library's own message
+            if isinstance(error, _PERMANENT):
+                if not has_secrets or isinstance(error, DrawbarError):
+                    raise
+                raise next(kind for kind in _PERMANENT if isinstance(error, kind))(reason) from None
             if _is_transient(error):
-                raise StorageError(f"{self.url} could not be reached for {self.retry_in_s:g} s: {error}") from error
-            raise Denied(f"access to {self.url} is denied: {error}") from error
+                raise StorageError(f"{self} could not be reached for {self.retry_in_s:g} s: {reason}") from cause
+            raise Denied(f"access to {self} is denied: {reason}") from cause
+
+    def _drop_cached_listings(self, _: object) -> None:
+        if "hf" not in self.fs.protocol:  # there, each refill costs two calls of a small quota
+            self.fs.invalidate_cache()
 
     def _warn_of_retry(self, state: tenacity.RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
-        _log.warning("%s: %s. Trying again in %.1f s.", self.url, error, state.upcoming_sleep)
+        _log.warning("%s: %s. Trying again in %.1f s.", str(self), scrub(str(error), self.url), state.upcoming_sleep)
+
+
+def read_record(file: Location) -> bytes | None:
+    """A manifest or another small file that is parsed whole, if it is there."""
+    try:
+        if (size := file.size()) > MAX_RECORD_BYTES:
+            raise DataError(f"{file} has {size:,} bytes, and such a file may have at most {MAX_RECORD_BYTES:,}")
+        return file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def with_ranges(file: Location) -> Location:
+    """`file`, for reading in ranges. From a web server that answers each range with all of it, it is read once."""
+    if not file._is_http or len(content := file.read(0, 1)) <= 1:
+        return file
+    (copy := file._at(str))._downloaded = content
+    return copy
+
+
+def _open(url: str) -> tuple[Any, str]:
+    """fsspec splits any path at `::`. That is right only after a file system that wraps another, such as zip."""
+    if "::" in url and _wraps_another(url.partition("::")[0].partition("://")[0]):
+        fs, path = fsspec.core.url_to_fs(url)
+        return fs, path
+    fs, path = fsspec.core.url_to_fs(url.replace("::", "\0"))
+    return fs, path.replace("\0", "::")
+
+
+def _wraps_another(protocol: str) -> bool:
+    if protocol not in fsspec.available_protocols():
+        return False
+    constructors = [vars(base).get("__init__") for base in fsspec.get_filesystem_class(protocol).mro()]
+    return any({"fo", "target_protocol"} & set(inspect.signature(each).parameters) for each in constructors if each)
+
+
+def _http_status(error: BaseException) -> int:
+    status = getattr(error, "status", None)
+    return status if isinstance(status, int) else 0
 
 
 def _is_transient(error: BaseException) -> bool:
-    denied = isinstance(error, PermissionError) or type(error).__name__ == "NoCredentialsError"
+    denied = (
+        isinstance(error, PermissionError)
+        or type(error).__name__ == "NoCredentialsError"
+        or _http_status(error) in (401, 403)
+        or str(error).startswith("Forbidden")  # gcsfs has no type for it
+    )
     return isinstance(error, Exception) and not isinstance(error, _PERMANENT) and not denied
 
 
@@ -224,36 +291,15 @@ def check_guards(location: Location) -> None:
 
 def writing(what: object) -> AbstractContextManager[None]:
     """Turns a failed write, such as to a full disk, into one message."""
-    return _explaining(f"write {what}")
+    return explaining(f"write {what}")
 
 
 @contextmanager
-def _explaining(action: str) -> Iterator[None]:
+def explaining(action: str) -> Iterator[None]:
+    """Turns an `OSError` into a `StorageError` that says what could not be done."""
     try:
         yield
     except StorageError:
         raise
     except OSError as error:
         raise StorageError(f"cannot {action}: {error.strerror or error}") from error
-
-
-@contextmanager
-def _opened_alone(path: str) -> Iterator[BinaryIO]:
-    """An empty file that no other writer has open. What a killed one left is used again, and so never piles up."""
-    while True:
-        with open(path, "ab") as file:
-            with suppress(OSError):  # not every file system can lock
-                fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                renamed_meanwhile = not os.path.samestat(os.fstat(file.fileno()), os.stat(path))
-            except FileNotFoundError:
-                continue
-            if not renamed_meanwhile:
-                file.truncate(0)
-                yield file
-                return
-
-
-def sync_to_disk(file: IO[Any]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
