@@ -141,7 +141,7 @@ def test_the_manifest_and_files_are_plain_json_and_safetensors(monkeypatch):
     torch.testing.assert_close(
         safetensors.torch.load_file(NEWEST / "model-00000.safetensors"), dict(run.model.state_dict())
     )
-    assert sorted(os.listdir("run")) == [".lock", "checkpoints", "config.yaml", "metrics.jsonl"]
+    assert sorted(os.listdir("run")) == [".artifacts.jsonl", ".lock", "checkpoints", "config.yaml", "metrics.jsonl"]
     for module, name in [(pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (torch, "load")]:
         monkeypatch.delattr(module, name)
     assert trainer(8).fit().step == 8

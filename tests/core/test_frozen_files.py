@@ -155,10 +155,12 @@ def test_a_file_goes_with_the_last_checkpoint_that_needs_it(keep_best, files):
 def test_what_a_kill_left_is_cleared_away():
     trainer().fit(stop_after=2)
     needed = set(shared_files())
-    for name in ("0123456789abcdef.safetensors", ".0123456789abcdef.partial", "notes.txt"):
-        (FROZEN / name).write_bytes(b"left")
+    shutil.copy(*needed, FROZEN / "0123456789abcdef.safetensors")
+    foreign = {FROZEN / name for name in ("notes.txt", "fedcba9876543210.safetensors", ".download.partial")}
+    for file in (FROZEN / ".0123456789abcdef.partial", *foreign):
+        file.write_bytes(b"left")
     trainer().fit()
-    assert set(shared_files()) == needed | {FROZEN / "notes.txt"}
+    assert set(shared_files()) == needed | foreign
 
 
 @pytest.mark.parametrize("harm", [flip_a_bit, os.remove])
@@ -203,7 +205,7 @@ def test_a_damaged_file_is_written_anew_from_the_warm_start():
     tiny.assert_same_weights(resumed.model, unbroken.model)
 
 
-@pytest.mark.parametrize("harm", [os.remove, lambda file: os.truncate(file, 100)])
+@pytest.mark.parametrize("harm", [os.remove, lambda file: os.truncate(file, 100), flip_a_bit])
 def test_a_file_that_is_lost_in_mid_run_is_written_again(harm, caplog):
     run = trainer(callbacks=[tiny.on("on_checkpoint", lambda step: step == 2 and harm(*FROZEN.iterdir()))])
     run.fit()
@@ -243,12 +245,12 @@ def test_a_run_that_dies_around_a_change_to_the_files_ends_as_an_unbroken_one(di
         return trainer(training, callbacks=[at_step(3, torch.neg_)])
 
     def dying(change):
-        def changed(location, *content):
+        def changed(location, *content, **options):
             if "/checkpoints/" in location.url:
                 changes.append(location.url)
                 if len(changes) > limit:
                     raise Killed if threading.current_thread() is threading.main_thread() else OSError("killed")
-            change(location, *content)
+            change(location, *content, **options)
 
         return changed
 

@@ -141,11 +141,11 @@ def test_a_stop_between_any_two_writes_loses_and_doubles_nothing(monkeypatch):
     left = 0
 
     def counted(method):
-        def call(location, *arguments):
+        def call(location, *arguments, **options):
             nonlocal left
             if (left := left - 1) == -1:
                 raise Crash
-            return method(location, *arguments)
+            return method(location, *arguments, **options)
 
         return call
 
@@ -162,7 +162,7 @@ def test_a_stop_between_any_two_writes_loses_and_doubles_nothing(monkeypatch):
         except Crash:
             live(data=recipe.unlabelled(25), output=f"{allowed}.jsonl", global_batch_size=6).predict()
         assert_scores(read_output(f"{allowed}.jsonl"), trainer.model.requires_grad_(False), 25)
-    assert allowed == 13  # the record, three parts and their commits, the end, the join's size and file, three removals
+    assert allowed == 16  # the record, three parts between two commits each, the end, the join and its size, 3 removals
 
 
 @pytest.mark.slow

@@ -1,24 +1,110 @@
 """A checkpoint's weights as one safetensors file."""
 
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import yaml
 from torch import Tensor
 
 from drawbar.base.codec import is_reference
-from drawbar.base.storage import Location
-from drawbar.checkpoint.tensor_file import chunks_of
-from drawbar.checkpoint.weights import Stored
+from drawbar.base.errors import CheckpointError, ConfigError
+from drawbar.base.storage import Location, read_record
+from drawbar.base.tensor_bytes import bytes_of
+from drawbar.checkpoint.format import Checkpoint, open_tensors
+from drawbar.checkpoint.tensor_file import TensorFile, chunks_of
+from drawbar.checkpoint.weights import Stored, stored_weights
+
+_MARK = {"written by": "drawbar export"}
 
 
 def export(stored: Stored, destination: Location) -> dict[str, Tensor]:
     """Write one file in the manner of safetensors' `save_model`: a tied tensor once, its other names as metadata."""
-    tensors: dict[str, Tensor] = {}
+    distinct, aliases = _split_ties(stored)
+    tensors = {name: section.read(value) for name, (section, value) in distinct.items()}
+    destination.write(chunks_of(tensors, aliases | _MARK))
+    return tensors
+
+
+def check_destination(destination: Location, source: Location, checkpoint: Checkpoint | None) -> None:
+    """An export may replace an earlier one, unless the run reads that, and nothing else."""
+    if checkpoint:
+        inside = (_address(checkpoint.folder.sibling("step-")), f"{_address(checkpoint.frozen_folder)}/")
+        if _address(destination).startswith((*inside, f"{_address(checkpoint.folder)}/")):
+            raise ConfigError(f"{destination} is inside a checkpoint. Choose another place.")
+    if not destination.exists():
+        return
+    if _address(destination) in map(_address, _inputs(checkpoint) if checkpoint else [source]):
+        raise ConfigError(f"{destination} is an input of {source}, so it is not replaced. Choose another name.")
+    if not _is_export(destination, checkpoint):
+        raise ConfigError(
+            f"{destination} exists, and is not known as an earlier export. Remove it, or choose another name."
+        )
+
+
+def _split_ties(stored: Stored) -> tuple[Stored, dict[str, str]]:
+    """Each tensor under its first name, and for each other name the first."""
     first_names: dict[tuple[int, str], str] = {}
-    aliases = {}
+    distinct, aliases = {}, {}
     for name, (section, value) in stored.items():
         if not is_reference(value):
             continue
         if (first := first_names.setdefault((id(section), value["$tensor"]), name)) == name:
-            tensors[name] = section.read(value)
+            distinct[name] = section, value
         else:
             aliases[name] = first
-    destination.write(chunks_of(tensors, aliases))
-    return tensors
+    return distinct, aliases
+
+
+def _address(file: Location) -> str:
+    return os.path.realpath(file.path) if file.is_local else str(file.fs.unstrip_protocol(file.path))
+
+
+def _inputs(checkpoint: Checkpoint) -> Iterator[Location]:
+    """The safetensors files that the run's config names."""
+
+    def strings(tree: Any) -> Iterator[str]:
+        if isinstance(tree, str):
+            yield tree
+        elif isinstance(tree, dict | list):
+            for value in tree.values() if isinstance(tree, dict) else tree:
+                yield from strings(value)
+
+    config = checkpoint.folder.parent.sibling("config.yaml")
+    with suppress(yaml.YAMLError):
+        for text in strings(yaml.safe_load(read_record(config) or b"")):
+            if text.endswith(".safetensors"):
+                with suppress(ConfigError):
+                    yield Location(text)
+
+
+def _is_export(file: Location, checkpoint: Checkpoint | None) -> bool:
+    try:
+        opened = open_tensors(file)
+    except (CheckpointError, IsADirectoryError):
+        return False
+    if _MARK.items() <= opened.metadata.items():
+        return True
+    # Release 1 left no mark. Its export is known by its tensors, while the run has the checkpoint that they came from.
+    return checkpoint is not None and any(_holds(opened, stored) for stored in _weights_of_run(checkpoint))
+
+
+def _weights_of_run(checkpoint: Checkpoint) -> Iterator[Stored]:
+    for name in reversed(checkpoint.folder.parent.names()):
+        with suppress(CheckpointError, FileNotFoundError):
+            each = Checkpoint(checkpoint.folder.sibling(name))
+            for weights in (None, *each.weight_names):
+                yield stored_weights(each, weights)
+
+
+def _holds(file: TensorFile, stored: Stored) -> bool:
+    distinct, aliases = _split_ties(stored)
+    shapes = {name: value["shape"] for name, (_, value) in distinct.items()}
+    if file.metadata != {"format": "pt", **aliases} or file.shapes != shapes:
+        return False
+    return all(
+        bytes_of(file.read(name)) == bytes_of(section.read(value)) for name, (section, value) in distinct.items()
+    )

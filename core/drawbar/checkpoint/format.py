@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from drawbar.base.codec import Reference, decode
-from drawbar.base.errors import CheckpointError
+from drawbar.base.errors import CheckpointError, DataError
 from drawbar.base.protocols import TensorShard
-from drawbar.base.storage import Location
+from drawbar.base.storage import Location, read_record, with_ranges
 from drawbar.checkpoint.tensor_file import TensorFile
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+SET_ASIDE = "manifest.damaged.json"
 WEIGHTS_PREFIX = "weights."
 FROZEN = "frozen"
 
@@ -161,9 +162,24 @@ class Section:
 
     def _open(self, rank: int) -> tuple[TensorFile, dict[str, list[int]]]:
         if rank not in self._files:
-            file = TensorFile(self._locations[rank], read_ahead=self._read_ahead // len(self._locations))
+            file = open_tensors(self._locations[rank], read_ahead=self._read_ahead // len(self._locations))
             self._files[rank] = file, json.loads(file.metadata.get("offsets", "{}"))
         return self._files[rank]
+
+
+def open_tensors(file: Location, read_ahead: int = 0) -> TensorFile:
+    """Refuses a header that claims more than the file holds, before any memory is set aside for its tensors."""
+    try:
+        opened = TensorFile(file := with_ranges(file), read_ahead)
+    except RecursionError:
+        raise CheckpointError(f"{file} is not a safetensors file: its header is nested too deeply") from None
+    for name, shape in opened.shapes.items():
+        if not isinstance(shape, list) or not all(isinstance(size, int) and size >= 0 for size in shape):
+            raise CheckpointError(f"{file} is not a safetensors file: {name} has no valid shape")
+    claimed = sum(math.prod(shape) * opened.dtypes[name].itemsize for name, shape in opened.shapes.items())
+    if claimed > _CHUNK and claimed > (size := file.size()):
+        raise CheckpointError(f"{file} is cut short: it has {size:,} bytes, and its header lists {claimed:,}")
+    return opened
 
 
 def verify_frozen(file: Location, entry: Mapping[str, Any]) -> str | None:
@@ -171,12 +187,13 @@ def verify_frozen(file: Location, entry: Mapping[str, Any]) -> str | None:
     return problem and f"{file}, which holds its frozen parameters, {problem}"
 
 
-def verify_file(file: Location, entry: Mapping[str, Any], read: bool = True) -> str | None:
+def verify_file(file: Location, entry: Mapping[str, Any]) -> str | None:
     try:
         if (size := file.size()) != entry["bytes"]:
             return f"has {size:,} bytes instead of {entry['bytes']:,}"
+        file = with_ranges(file)
         content = (file.read(start, min(start + _CHUNK, size)) for start in range(0, size, _CHUNK))
-        return None if not read or checksum(content) == entry["sha256"] else "does not match its checksum"
+        return None if checksum(content) == entry["sha256"] else "does not match its checksum"
     except (FileNotFoundError, NotADirectoryError):
         return "is missing"
 
@@ -207,14 +224,18 @@ def _plain_tree(file: TensorFile) -> dict[str, Reference]:
 
 
 def _read_manifest(folder: Location) -> dict[str, Any]:
-    if (content := (folder / MANIFEST).read_if_present()) is None:
+    try:
+        content = read_record(folder / MANIFEST)
+    except DataError as error:
+        raise DamagedCheckpoint(str(error)) from None
+    if content is None:
         raise DamagedCheckpoint(f"{MANIFEST} is missing")
     try:
         manifest: dict[str, Any] = json.loads(content)
         claimed = manifest.pop("sha256", None)
         # A later format may check itself in another way. But this one with a changed number is only damaged.
         later = manifest["format"] > FORMAT_VERSION and claimed != _checksum_of(manifest | {"format": FORMAT_VERSION})
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise DamagedCheckpoint(f"{MANIFEST} cannot be read") from None
     if later:
         raise CheckpointError(f"{folder} has format {manifest['format']}, which needs a newer Drawbar. Upgrade it.")

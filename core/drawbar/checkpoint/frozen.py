@@ -16,13 +16,14 @@ from torch import Tensor, nn
 
 from drawbar.base.codec import Encoder
 from drawbar.base.errors import DrawbarError, StorageError
+from drawbar.base.storage import Location
 from drawbar.base.tensor_bytes import bytes_of, flat_bytes
 from drawbar.checkpoint.format import Checkpoint, Entries, Verified, checksum, verify_file, verify_frozen
 from drawbar.checkpoint.store import CheckpointStore
 from drawbar.checkpoint.tensor_file import chunks_of
 from drawbar.comm.mesh import Mesh
 
-# Below either, a checkpoint that stands alone is worth more than the space.
+# Below either, a self-contained checkpoint is worth more than the space.
 _MIN_BYTES, _MIN_SHARE = 2**20, 0.1
 _FILE_BYTES = 256 * 2**20  # what a rank holds at a time, if the model is sharded or on a device
 _TRANSFER_BYTES = 32 * 2**20
@@ -38,6 +39,7 @@ class FrozenFiles:
         self._store, self._mesh = store, mesh
         self._files: Entries = {}
         self._fingerprints: dict[str, object] = {}
+        self._versions: dict[str, object] = {}  # on rank 0: of each file, when it was last known to be valid
 
     def begin(self, state: State, restored_from: Checkpoint | None = None) -> None:
         # A hook may yet freeze what the checkpoint shares.
@@ -51,6 +53,7 @@ class FrozenFiles:
             section = restored_from.frozen_section(file)
             if all(state[name].dtype == section.dtype(reference) for name, reference in section.tree.items()):
                 self._files[file] = entry
+        self._record_versions(self._files)
 
     def update(self, state: State) -> Entries:
         """The files for a checkpoint of `state`. Those that are new are written now, from the model's own memory.
@@ -66,17 +69,25 @@ class FrozenFiles:
         rest = without(state, self._files)
         new = {name: tensor for name, tensor in rest.items() if name in stable}
         if _bytes_in(new) >= max(_MIN_BYTES, _MIN_SHARE * _bytes_in(rest)):
-            self._files |= _write(self._store, self._mesh, _split(new))
+            self._files |= (written := _write(self._store, self._mesh, _split(new)))
+            self._record_versions(written)
         return dict(self._files)
 
     def _lost(self) -> list[str]:
-        """Files that are gone or of another size. To read them all would take as long as to write them."""
+        """Files that are gone or damaged. Only those that the store reports as modified are read."""
         folder, lost = self._store.frozen, []
         for file, entry in self._files.items():
-            if problem := verify_file(folder / file, entry, read=False):
+            before, self._versions[file] = self._versions.get(file), _version_of(folder / file)
+            if (before is None or before != self._versions[file]) and (problem := verify_file(folder / file, entry)):
                 _log.warning("%s %s. What it held is saved again.", folder / file, problem)
                 lost.append(file)
         return lost
+
+    def _record_versions(self, files: Entries) -> None:
+        if files:
+            self._mesh.on_rank_zero(
+                lambda: self._versions.update({f: _version_of(self._store.frozen / f) for f in files})
+            )
 
     def _fingerprint_frozen(self, state: State, also: Collection[str] = ()) -> dict[str, object]:
         """Only the content shows every change: torch's version counter misses writes through `.data` and NumPy."""
@@ -140,6 +151,15 @@ def names_in(files: Entries) -> set[str]:
 def without(state: State, files: Entries) -> dict[str, Any]:
     shared = names_in(files)
     return {name: value for name, value in state.items() if name not in shared}
+
+
+def _version_of(file: Location) -> object:
+    """Changes when the file is written to, even if it keeps its size."""
+    try:
+        info = {key.lower(): value for key, value in file.info().items()}
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return [info.get(key) for key in ("size", "etag", "mtime", "created")]
 
 
 def _write(store: CheckpointStore, mesh: Mesh, groups: Sequence[State], only: Collection[str] | None = None) -> Entries:

@@ -8,15 +8,15 @@ import threading
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from drawbar.base.codec import Encoder
 from drawbar.base.errors import DrawbarError
 from drawbar.checkpoint.format import Checkpoint, Entries, checksum, write_manifest
+from drawbar.checkpoint.ownership import file_name
+from drawbar.checkpoint.staging import host_buffers
 from drawbar.checkpoint.store import CheckpointStore
 from drawbar.checkpoint.tensor_file import chunks_of
 from drawbar.comm.mesh import Mesh
@@ -139,15 +139,18 @@ class Saver:
         if not tensors and rank != home:
             return None
         metadata = {"offsets": json.dumps(offsets)} | ({"tree": json.dumps(encoded)} if rank == home else {})
-        copies = {name: self._copy(tensor, (section, name), kept) for name, tensor in tensors.items()}
+        copies = self._copy(section, tensors, kept)
         return _File(section, copies, metadata, [name for name in copies if id(encoder.tensors[name]) in learned])
 
-    def _copy(self, tensor: Tensor, key: tuple[str, str], kept: dict[Any, Tensor]) -> Tensor:
-        buffer = kept.pop(key, None)
-        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            buffer = _buffer_for(tensor)
-        self._buffers[key] = buffer
-        return buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+    def _copy(self, section: str, tensors: Mapping[str, Tensor], kept: dict[Any, Tensor]) -> dict[str, Tensor]:
+        buffers = {}
+        for name, tensor in tensors.items():
+            buffer = kept.pop((section, name), None)
+            if buffer is not None and (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype):
+                buffers[name] = buffer
+        buffers |= host_buffers({name: tensor for name, tensor in tensors.items() if name not in buffers})
+        self._buffers |= {(section, name): buffer for name, buffer in buffers.items()}
+        return {name: buffers[name].copy_(each.detach(), non_blocking=each.is_cuda) for name, each in tensors.items()}
 
     def _write(self, files: list[_File], revision: int) -> Entries:
         for file in files:
@@ -155,22 +158,15 @@ class Saver:
                 raise DrawbarError(
                     f"{nonfinite} in the {file.section} is not finite. Is the learning rate far too high?"
                 )
+        self._store.refuse_link(self._step)
         entries = {}
         for section, tensors, metadata, _ in files:
-            name = f"{quote(section, safe='')}-{self._mesh.rank:05d}{f'.r{revision}' if revision else ''}.safetensors"
+            name = file_name(section, self._mesh.rank, revision)
             chunks = chunks_of(tensors, metadata)
             (self._store.folder(self._step) / name).write(chunks)
             size = sum(map(len, chunks))
             entries[name] = {"section": section, "rank": self._mesh.rank, "bytes": size, "sha256": checksum(chunks)}
         return entries
-
-
-def _buffer_for(tensor: Tensor) -> Tensor:
-    if tensor.is_cuda or not tensor.numel():
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    # NumPy asks for huge pages, which spares a run's first save most of its page problems.
-    memory = np.empty(tensor.numel() * tensor.element_size(), np.uint8)
-    return torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape)
 
 
 def _is_finite(tensor: Tensor) -> bool:

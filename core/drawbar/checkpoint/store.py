@@ -9,15 +9,14 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
-from drawbar.base.errors import CheckpointError, abridge
-from drawbar.base.storage import Location
-from drawbar.checkpoint.format import FROZEN, MANIFEST, Checkpoint, DamagedCheckpoint
+from drawbar.base.deletion import delete_file, delete_files, delete_if_empty
+from drawbar.base.errors import CheckpointError, DataError, abridge
+from drawbar.base.storage import Location, read_record
+from drawbar.checkpoint import ownership
+from drawbar.checkpoint.format import FROZEN, MANIFEST, SET_ASIDE, Checkpoint, DamagedCheckpoint
 from drawbar.config.schema import KeepBest
 
-SET_ASIDE = "manifest.damaged.json"
-
-_FOLDER = re.compile(r"step-(\d{9,})")
-_FROZEN_FILE = re.compile(r"[0-9a-f]{16}\.safetensors|\..*\.partial")
+_FOLDER = re.compile(r"step-(\d{9}|[1-9]\d{9,})")
 _log = logging.getLogger("drawbar")
 
 
@@ -25,8 +24,12 @@ class CheckpointStore:
     def __init__(self, save_dir: Location) -> None:
         self.root = save_dir / "checkpoints"
         self.frozen = self.root / FROZEN
-        # Tells a first save that was cut off from a checkpoint that has lost its manifest.
+        # Distinguishes an interrupted first save from a checkpoint that has lost its manifest.
         self._nothing_committed = save_dir / ".no-checkpoint-yet"
+        # So that a prune does not ask the store again about every folder. A pruned one stays if it holds other files.
+        self._committed: set[int] = set()
+        self._pruned: set[int] = set()
+        self._frozen_in_use: set[str] | None = None
 
     def folder(self, step: int) -> Location:
         return self.root / f"step-{step:09d}"
@@ -75,48 +78,78 @@ class CheckpointStore:
         return None
 
     def status_of(self, step: int) -> str:
-        """A word for a folder that is not valid. One without a manifest is most likely a save that was cut off."""
+        """A word for a folder that is not valid. One without a manifest is most likely an interrupted save."""
         return "damaged" if {MANIFEST, SET_ASIDE} & set(self.folder(step).names()) else "incomplete"
+
+    def refuse_link(self, step: int) -> None:
+        """A link to another run's checkpoint can be resumed from, but nothing behind it is ever changed."""
+        if (folder := self.folder(step)).is_link():
+            raise CheckpointError(
+                f"{folder} is a link, and this run has to write that step. Remove the link, or replace it with a copy."
+            )
 
     def truncate_after(self, step: int) -> None:
         """Make sure that nothing later than `step` is offered again. The files of a damaged checkpoint stay."""
+        later = {other: self.folder(other) for other in self.steps() if other > step}
+        for other, folder in later.items():
+            self.refuse_link(other)
+            ownership.refuse_foreign_checkpoint(folder)
         if step == 0:
             self._nothing_committed.write(b"")
-        for later in (self.folder(other) for other in self.steps() if other > step):
-            if (manifest := (later / MANIFEST).read_if_present()) is not None:
-                (later / SET_ASIDE).write(manifest)
-                (later / MANIFEST).remove()
-            elif SET_ASIDE not in later.names():
-                later.remove()  # a save that was cut off
+        for folder in later.values():
+            if (manifest := read_record(folder / MANIFEST)) is not None:
+                (folder / SET_ASIDE).write(manifest)
+                delete_file(folder / MANIFEST)
+            elif SET_ASIDE not in folder.names():
+                self._delete(folder)  # an interrupted save
 
     def prune(self, checkpoint: Checkpoint, max_to_keep: int | None, best: Collection[int]) -> None:
-        """After the commit of `checkpoint`, remove what an earlier try left in its folder, and old checkpoints."""
-        self._nothing_committed.remove()
-        for name in set(checkpoint.folder.names()) - {MANIFEST, *checkpoint.files}:
-            (checkpoint.folder / name).remove()
+        """After the commit of `checkpoint`, delete what an earlier try left in its folder, and old checkpoints."""
+        delete_file(self._nothing_committed)
+        folder, released = checkpoint.folder, set()
+        if not folder.is_link() and (left := ownership.own_files(folder, ignoring={MANIFEST, *checkpoint.files})):
+            released |= ownership.listed(folder, "frozen")
+            delete_files(folder, left)
         if max_to_keep is not None:
-            self._remove_old(checkpoint.step, max_to_keep, best)
-        self._remove_unused_frozen(checkpoint)
+            released |= self._delete_old(checkpoint.step, max_to_keep, best)
+        if released - checkpoint.frozen.keys() or checkpoint.frozen.keys() != self._frozen_in_use:
+            self._delete_unused_frozen(checkpoint, released)
+            self._frozen_in_use = set(checkpoint.frozen)
 
-    def _remove_old(self, newest: int, max_to_keep: int, best: Collection[int]) -> None:
-        kept = 1
-        for step in reversed([step for step in self.steps() if step < newest]):
-            if kept < max_to_keep and (self.folder(step) / MANIFEST).exists():
+    def _delete_old(self, newest: int, max_to_keep: int, best: Collection[int]) -> set[str]:
+        """Returns the frozen files that the deleted checkpoints used."""
+        older = [step for step in self.steps() if step < newest and step not in self._pruned]
+        kept, released = 1, set()
+        for step in reversed(older):
+            if kept < max_to_keep and (step in self._committed or (self.folder(step) / MANIFEST).exists()):
+                self._committed.add(step)
                 kept += 1
-            elif step not in best:
-                (self.folder(step) / MANIFEST).remove()  # first, so that half a checkpoint is never offered
-                self.folder(step).remove()
+            elif step not in best and not self.folder(step).is_link():
+                released |= ownership.listed(self.folder(step), "frozen")
+                self._delete(self.folder(step))
+                self._pruned.add(step)
+        return released
 
-    def _remove_unused_frozen(self, newest: Checkpoint) -> None:
-        unused = set(filter(_FROZEN_FILE.fullmatch, self.frozen.names())) - newest.frozen.keys()
+    def _delete(self, folder: Location) -> None:
+        files = ownership.own_files(folder)
+        if MANIFEST in files:
+            delete_file(folder / MANIFEST)  # first, so that half a checkpoint is never offered
+        delete_files(folder, [name for name in files if name != MANIFEST])
+        delete_if_empty(folder)
+
+    def _delete_unused_frozen(self, newest: Checkpoint, released: Collection[str]) -> None:
+        unused = set() if self.frozen.is_link() else set(self.frozen.names()) - newest.frozen.keys()
+        unused = {name for name in unused if name in released or ownership.is_frozen_file(self.frozen / name)}
         # Of any folder: a checkpoint that was renamed, to keep it from being pruned, needs its files too.
-        for manifest in (self.root / folder / name for folder in self.root.names() for name in (MANIFEST, SET_ASIDE)):
+        for folder in self.root.names() if unused else ():
+            for manifest in (MANIFEST, SET_ASIDE):
+                with suppress(DataError):  # too large to be a manifest
+                    # Not parsed, since a damaged checkpoint keeps its files too.
+                    text = read_record(self.root / folder / manifest) or b""
+                    unused = {name for name in unused if name.encode() not in text}
             if not unused:
                 return
-            text = manifest.read_if_present() or b""  # not parsed, since a damaged checkpoint keeps its files too
-            unused = {name for name in unused if name.encode() not in text}
-        for name in unused:
-            (self.frozen / name).remove()
+        delete_files(self.frozen, sorted(unused))
 
     def scores(self, metric: str) -> dict[int, float]:
         return {each.step: each.metrics[metric] for each in self.committed() if metric in each.metrics}
@@ -136,9 +169,7 @@ def find_checkpoint(
     if which is not None and which != "best" and not str(which).isdecimal():
         path, which = Location(str(which), path.retry_in_s), None
     if not _FOLDER.fullmatch(path.name) and not (path / MANIFEST).exists():
-        store = CheckpointStore(
-            Location(path.url.removesuffix("/checkpoints"), path.retry_in_s) if path.name == "checkpoints" else path
-        )
+        store = CheckpointStore(path.parent if path.name == "checkpoints" else path)
         steps = store.resumable_steps()
         if not steps:
             raise CheckpointError(f"there is no checkpoint in {path}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from drawbar.base.errors import CheckpointError, ConfigError
+from drawbar.base.url_secrets import redact
 
 if TYPE_CHECKING:
     from drawbar.checkpoint.store import CheckpointStore
@@ -16,21 +17,26 @@ if TYPE_CHECKING:
 @click.argument("save_dir")
 def inspect(save_dir: str) -> None:
     """Show a run's checkpoints, their integrity and its latest metrics."""
-    from drawbar.base.storage import Location
+    from drawbar.base.storage import Location, read_record
     from drawbar.checkpoint.store import CheckpointStore
     from drawbar.jobs.console import Console, format_number
-    from drawbar.rundir.directory import is_own_config
+    from drawbar.rundir.eval_log import EvalLog
     from drawbar.rundir.metrics_log import read_rows
+    from drawbar.rundir.ownership import is_own_config
 
     location, console = Location(save_dir), Console()
     names = set(location.names())
-    started = "config.yaml" in names and is_own_config((location / "config.yaml").read())
+    started = is_own_config(read_record(location / "config.yaml") or b"")
     if not (started or {"checkpoints", "metrics.jsonl"} & names):
-        raise CheckpointError(f"{save_dir} is not a run directory. Give the run's training.save_dir.")
+        raise CheckpointError(f"{location} is not a run directory. Give the run's training.save_dir.")
     states = _checkpoint_states(CheckpointStore(location))
     console.table("Checkpoints" if states else "No checkpoints yet", states)
-    for title, log in (("Latest metrics", "metrics.jsonl"), ("Latest of evaluation jobs", "eval/metrics.jsonl")):
-        latest = {name: (value, row["step"]) for row in read_rows(location / log) for name, value in row.items()}
+    logs = {
+        "Latest metrics": read_rows(location / "metrics.jsonl"),
+        "Latest of evaluation jobs": EvalLog(location).rows(),
+    }
+    for title, rows in logs.items():
+        latest = {name: (value, row["step"]) for row in rows for name, value in row.items()}
         if latest.pop("step", None):
             console.table(
                 title, [(name, f"{format_number(value):<11} step {step}") for name, (value, step) in latest.items()]
@@ -43,6 +49,7 @@ def _checkpoint_states(store: CheckpointStore) -> list[tuple[str, str]]:
     from rich.filesize import decimal
 
     from drawbar.checkpoint.format import Checkpoint, DamagedCheckpoint, Verified
+    from drawbar.checkpoint.ownership import own_files
     from drawbar.checkpoint.store import best_step
 
     best, states, verified = None, [], Verified()
@@ -60,7 +67,9 @@ def _checkpoint_states(store: CheckpointStore) -> list[tuple[str, str]]:
                 note for note, holds in (("best", step == best), ("final", checkpoint.manifest["finished"])) if holds
             ]
         except DamagedCheckpoint as error:
-            notes = [f"{store.status_of(step).upper()}: {error}"]
+            folder = store.folder(step)
+            is_foreign = folder.names() and not own_files(folder)
+            notes = ["no checkpoint, only other files" if is_foreign else f"{store.status_of(step).upper()}: {error}"]
         states.append((store.folder(step).name, ", ".join(notes)))
     return states
 
@@ -73,21 +82,19 @@ def _checkpoint_states(store: CheckpointStore) -> list[tuple[str, str]]:
 def export(save_dir: str, out: str, checkpoint: str | None, weights: str | None) -> None:
     """Write a checkpoint's weights to one safetensors file."""
     if not out.endswith(".safetensors"):
-        raise ConfigError(f"the name of the output must end in .safetensors, which {out} does not")
+        raise ConfigError(f"the name of the output must end in .safetensors, which {redact(out)} does not")
 
     from drawbar.base.storage import Location
-    from drawbar.checkpoint.export import export
+    from drawbar.checkpoint.export import check_destination, export
     from drawbar.checkpoint.weights import open_weights
     from drawbar.jobs.console import Console
 
     with Console().showing_logs():
-        stored, found = open_weights(Location(save_dir), checkpoint, weights)
-        destination = Location(out)
-        inside = (found.folder.path.rpartition("/")[0] + "/step-", found.frozen_folder.path + "/") if found else ()
-        if destination.path.startswith(inside):
-            raise ConfigError(f"{out} is inside a checkpoint. Choose another place.")
+        source, destination = Location(save_dir), Location(out)
+        stored, found = open_weights(source, checkpoint, weights)
         try:
+            check_destination(destination, source, found)
             tensors = export(stored, destination)
         except OSError as error:
-            raise ConfigError(f"cannot write {out}: {error.strerror or error}") from None
-    click.echo(f"Wrote {len(tensors):,} tensors{f' of step {found.step}' if found else ''} to {out}")
+            raise ConfigError(f"cannot write {destination}: {error.strerror or error}") from None
+    click.echo(f"Wrote {len(tensors):,} tensors{f' of step {found.step}' if found else ''} to {destination}")

@@ -14,8 +14,9 @@ from typing import IO, Any, BinaryIO, NamedTuple, cast
 import attrs
 
 from drawbar.base import lock
+from drawbar.base.deletion import delete_file, delete_files
 from drawbar.base.errors import ConfigError, DataError, DrawbarError
-from drawbar.base.storage import Location, writing
+from drawbar.base.storage import Location, read_record, writing
 from drawbar.components.signature import Signature
 from drawbar.components.spec import ComponentSpec
 from drawbar.inference.rows import Row
@@ -24,7 +25,7 @@ from drawbar.inference.writers import Writer
 FORMAT_VERSION = 1
 RECORD = "_inference.json"
 
-_PART = re.compile(r"part-\d{6,}\..+")
+_PART = re.compile(r"part-(\d{6,})(\..+)")
 _PART_BYTES, _PART_IN_S = 256 * 2**20, 300.0
 _CHUNK = 8 * 2**20
 
@@ -44,6 +45,8 @@ class Record:
     """The samples before this one are done."""
     rows: int = 0
     part_bytes: list[int] = attrs.Factory(list)
+    next_part_bytes: int | None = None
+    """The size of the part that is being written, and 0 if none is. Release 1 did not record it."""
     writer_state: Any = None
     complete: bool = False
     joined_bytes: int | None = None
@@ -61,8 +64,7 @@ class Output:
             raise ConfigError(f"this writer makes a folder of {suffix} files, not one. Name a folder.", "output")
         self._folder = self.location
         if self._is_file:
-            beside = self.location.url.removesuffix(self.location.name)
-            self._folder = Location(f"{beside}.{self.location.name}.parts", self.location.retry_in_s)
+            self._folder = Location(self.location.sibling(f".{self.location.name}.parts").url, self.location.retry_in_s)
         self._lock: lock.FileLock | lock.Lease | None = None
         self.record = Record(signature={})
 
@@ -75,10 +77,13 @@ class Output:
             self._lock.release()
 
     def begin(self, signature: Signature) -> None:
-        """Resume from the record, or start afresh if none of its rows are left."""
+        """Resume from the record, or start over if none of its rows are left."""
         record, names = self._read_record(), self._folder.names()
         joined = self._is_file and self.location.exists()
-        if record is None or not (joined or any(self._part(n).name in names for n in range(len(record.part_bytes)))):
+        parts = {name: int(match[1]) for name in names if (match := _PART.fullmatch(name))}  # of any writer
+        if record is not None and not record.complete and self._delete_uncommitted_part(record):
+            del parts[self._part(len(record.part_bytes)).name]
+        if record is None or not (joined or any(number < len(record.part_bytes) for number in parts.values())):
             record = Record(signature=signature.to_json())
         if joined and self.location.size() != record.joined_bytes:
             raise _foreign(self.location)
@@ -96,7 +101,10 @@ class Output:
         if record.writer_state is not None and hasattr(self._writer, "load_state_dict"):
             self._writer.load_state_dict(record.writer_state)
         if not record.complete:
-            self._remove_parts(keep=len(record.part_bytes))
+            for name, number in parts.items():
+                if number >= len(record.part_bytes) and name == self._part(number).name:
+                    raise _foreign(self._folder / name)
+            record.next_part_bytes = 0
             self._commit()
 
     def progress(self) -> tuple[int, int, bool]:
@@ -110,8 +118,7 @@ class Output:
                 self._writer.write(part, cast(BinaryIO, file))
                 if not part.ended:
                     raise DrawbarError("output: the writer returned before it had read all the rows of its part")
-                self._part(len(self.record.part_bytes)).write(_Chunks(file))
-                self.record.part_bytes.append(file.seek(0, os.SEEK_END))
+                self._write_part(file)
             self.record.position, self.record.rows = part.last_position + 1, self.record.rows + part.count
             self.record.writer_state = self._writer.state_dict() if hasattr(self._writer, "state_dict") else None
             self._commit()
@@ -130,7 +137,30 @@ class Output:
                     self.record.joined_bytes = file.seek(0, os.SEEK_END)
                     self._commit()  # which also finds out if another job has taken over
                     self.location.write(_Chunks(file))
-            self._remove_parts(keep=0)
+            elif self.location.size() != self.record.joined_bytes:  # it appeared while the job was running
+                raise _foreign(self.location)
+            parts, names = [self._part(n).name for n in range(len(self.record.part_bytes))], set(self._folder.names())
+            delete_files(self._folder, [name for name in parts if name in names])
+
+    def _write_part(self, file: IO[bytes]) -> None:
+        """The record announces the part, so that a resume can tell it from another program's file of that name."""
+        if (part := self._part(len(self.record.part_bytes))).exists():
+            raise _foreign(part)
+        self.record.next_part_bytes = size = file.seek(0, os.SEEK_END)
+        self._commit()
+        part.write(_Chunks(file))
+        self.record.part_bytes.append(size)
+        self.record.next_part_bytes = 0
+
+    def _delete_uncommitted_part(self, record: Record) -> bool:
+        """Returns whether there was one. Not every store writes atomically, so it may be shorter than announced."""
+        if not (part := self._part(len(record.part_bytes))).exists():
+            return False
+        size, announced = part.size(), record.next_part_bytes
+        if announced is not None and (size > announced or (part.is_local and size < announced)):
+            return False
+        delete_file(part)
+        return True
 
     def _part(self, number: int) -> Location:
         return self._folder / f"part-{number:06d}{self._writer.suffix}"
@@ -139,14 +169,14 @@ class Output:
         (self._folder / RECORD).write(json.dumps({"format": FORMAT_VERSION} | attrs.asdict(self.record)).encode())
 
     def _read_record(self) -> Record | None:
-        if (content := (file := self._folder / RECORD).read_if_present()) is None:
+        if (content := read_record(file := self._folder / RECORD)) is None:
             return None
         try:
             fields = json.loads(content)
             if (version := fields.pop("format")) > FORMAT_VERSION:
                 raise DataError(f"{file} has format {version}, which needs a newer Drawbar. Upgrade it.")
             return Record(**fields)
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise DataError(f"{file} cannot be read. Remove {self._folder} to start over.") from None
 
     def _refuse_foreign_files(self) -> None:
@@ -159,12 +189,6 @@ class Output:
             if (part := self._part(number)).name not in names or part.size() != size:
                 problem = "is not as it was written" if part.name in names else "is missing"
                 raise DataError(f"{part} {problem}. Put it back, or remove {self._folder} to start over.")
-
-    def _remove_parts(self, keep: int) -> None:
-        kept = {self._part(number).name for number in range(keep)}
-        for name in self._folder.names():
-            if _PART.fullmatch(name) and name not in kept:
-                (self._folder / name).remove()
 
     def _opened_parts(self) -> Iterator[IO[bytes]]:
         for number, size in enumerate(self.record.part_bytes):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
+import itertools
 import json
 import re
+from typing import Protocol
 from urllib.parse import quote
 
 import PIL.Image
@@ -14,36 +17,55 @@ from drawbar.base.storage import Location
 from drawbar.rundir.metrics_log import json_safe
 from drawbar.rundir.mirror import Mirror
 
+_MAX_PART_BYTES, _MAX_PATH_BYTES = 255, 600  # a file system's longest name; an S3 key has at most 1,024 bytes in all
+_FILE = re.compile(r"step-\d{9,}\..+", re.IGNORECASE)
+
+
+class Index(Protocol):
+    """The record of which files in the folder are Drawbar's."""
+
+    def name_at(self, path: str) -> str | None:
+        """The name of the artifact that was written to `path`, if any."""
+
+    def add(self, step: int, path: str, name: str) -> None:
+        """Called before the file is written."""
+
 
 class ArtifactFiles:
-    def __init__(self, folder: Location, mirror: Mirror | None = None) -> None:
-        self._folder, self._mirror = folder, mirror
+    def __init__(self, save_dir: Location, folder: str, index: Index, mirror: Mirror | None = None) -> None:
+        self._folder, self._prefix, self._index, self._mirror = save_dir / folder, folder, index, mirror
 
     def write(self, artifact: Artifact, step: int) -> None:
         extension, content = _encode(artifact)
-        path = f"{_folder_name(artifact.name)}/step-{step:09d}.{extension}"
+        path = self._claim(artifact.name, step, extension, content)
         (self._folder / path).write(content)
         if self._mirror:
-            self._mirror.write(f"artifacts/{path}", content)
+            self._mirror.write(f"{self._prefix}/{path}", content)
 
-    def truncate_after(self, step: int) -> None:
-        later = [path for path in self._folder.files() if _step_of(path) > step]
-        if self._mirror:  # it may be shared, so only what this run wrote is removed from it
-            self._mirror.remove([f"artifacts/{path}" for path in later])
-        for path in later:
-            (self._folder / path).remove()
-        if self._mirror:
-            self._mirror.catch_up(self._folder, "artifacts")
-
-
-def _step_of(path: str) -> int:
-    return int(match[1]) if (match := re.search(r"/step-(\d{9,})\.\w+$", path)) else -1
+    def _claim(self, name: str, step: int, extension: str, content: bytes) -> str:
+        """The usual path may be taken: by a user's file, or by a name that the file system treats as the same."""
+        stem = f"{_folder_name(name)}/step-{step:09d}"
+        for number in itertools.count():
+            path = f"{stem}.{number}.{extension}" if number else f"{stem}.{extension}"
+            if (owner := self._index.name_at(path)) == name:
+                break
+            if owner is None and (self._folder / path).read_if_present() in (None, content):
+                self._index.add(step, path, name)
+                break
+        return path
 
 
 def _folder_name(name: str) -> str:
-    """Slashes make folders, but no name leads out of `artifacts/`."""
+    """Slashes make folders, but no name leads out of `artifacts/`, is too long, or is that of an artifact's file."""
     parts = [re.sub(r"[^\w.\- ]", lambda match: quote(match[0], errors="replace"), part) for part in name.split("/")]
-    return "/".join(part if part.strip(".") else f"_{part}" for part in parts)
+    parts = [part if part.strip(".") and not _FILE.fullmatch(part) else f"_{part}" for part in parts]
+    if len("/".join(parts).encode()) > _MAX_PATH_BYTES:
+        return _shortened("_".join(parts))
+    return "/".join(_shortened(part) if len(part.encode()) > _MAX_PART_BYTES else part for part in parts)
+
+
+def _shortened(text: str) -> str:
+    return f"{text.encode()[:100].decode(errors='ignore')}~{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
 def _encode(artifact: Artifact) -> tuple[str, bytes]:

@@ -2,52 +2,38 @@
 
 from __future__ import annotations
 
+import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from drawbar.base import lock
-from drawbar.base.errors import ConfigError
+from drawbar.base.deletion import delete_file
+from drawbar.base.errors import ConfigError, DrawbarError, abridge
 from drawbar.base.storage import Location
 from drawbar.comm.mesh import Mesh
+from drawbar.rundir import ownership
 from drawbar.rundir.artifact_files import ArtifactFiles
+from drawbar.rundir.artifact_index import ArtifactIndex
 from drawbar.rundir.metrics_log import MetricsLog
 from drawbar.rundir.mirror import Mirror
 
-_HEADING = "# Written by Drawbar at each start of this run.\n"
-
-
-def is_own_config(content: bytes) -> bool:
-    """Whether a run wrote this config.yaml, and not a user."""
-    return _HEADING.strip().encode() in content
+_VISIBLE_WITHIN_S = 10.0  # a network file system may show a new file late
 
 
 class RunDirectory:
     def __init__(self, save_dir: Location, mesh: Mesh, mirror: Mirror | None = None) -> None:
+        self._index = ArtifactIndex(save_dir)
         self.metrics = MetricsLog(save_dir / "metrics.jsonl")
-        self.artifacts = ArtifactFiles(save_dir / "artifacts", mirror)
+        self.artifacts = ArtifactFiles(save_dir, "artifacts", self._index, mirror)
         self._changes = MetricsLog(save_dir / "changes.jsonl")
         self._ending = save_dir / ".ending"
         self._save_dir, self._mesh, self._mirror = save_dir, mesh, mirror
         self._lock: lock.FileLock | lock.Lease | None = None
 
     def refuse_foreign_files(self) -> None:
-        """A run replaces config.yaml and truncates metrics.jsonl, so both must be its own."""
-
-        def check() -> None:
-            names, config = self._save_dir.names(), (self._save_dir / "config.yaml").read_if_present()
-            if config is not None and not is_own_config(config):
-                foreign = "config.yaml"
-            elif config is None and "metrics.jsonl" in names and "checkpoints" not in names:
-                foreign = "metrics.jsonl"
-            else:
-                return
-            message = (
-                f"{self._save_dir} holds a {foreign} that Drawbar did not write. Choose a folder for the run alone."
-            )
-            raise ConfigError(message, "training.save_dir")
-
-        self._mesh.on_rank_zero(check)
+        self._mesh.on_rank_zero(lambda: ownership.refuse_foreign_files(self._save_dir))
 
     @contextmanager
     def locked(self, lease_in_s: float) -> Iterator[None]:
@@ -56,7 +42,15 @@ class RunDirectory:
 
         self._mesh.on_rank_zero(acquire)
         try:
+            self._require_shared()
             yield
+        except BaseException as error:
+            if not isinstance(error, DrawbarError):  # else the store itself may have failed
+                with suppress(DrawbarError):
+                    self._close_logs()
+            raise
+        else:
+            self._close_logs()
         finally:
             if self._lock:
                 self._lock.release()
@@ -65,15 +59,17 @@ class RunDirectory:
         """Remove what was logged after the checkpoint of `step`, and note the changes that apply from the next."""
         if self._mesh.rank == 0:
             self.metrics.truncate_after(step, logged_rows)
-            self.artifacts.truncate_after(step)
+            self._index.truncate_after(step, self._mirror)
             self._changes.truncate_after(step)
             for change in accepted:
                 self._changes.append(step + 1, change)
+            self._changes.close()
             self._changes.sync()
 
     def write_config(self, text: str) -> None:
         if self._mesh.rank == 0:
-            (self._save_dir / "config.yaml").write(content := (_HEADING + text).encode("utf-8", "backslashreplace"))
+            content = (ownership.CONFIG_HEADING + text).encode("utf-8", "backslashreplace")
+            (self._save_dir / "config.yaml").write(content)
             if self._mirror:
                 self._mirror.write("config.yaml", content)
 
@@ -81,6 +77,8 @@ class RunDirectory:
         """A checkpoint must not outlive the rows that it counts on, or come from a trainer that lost its lease."""
         if self._lock:
             self._lock.confirm()
+        if finished:
+            self.metrics.close()  # an `on_train_end` hook may read the file
         self.metrics.sync()
         if finished and self._mesh.rank == 0:
             self._ending.write(b"")
@@ -91,4 +89,31 @@ class RunDirectory:
 
     def mark_ended(self) -> None:
         if self._mesh.rank == 0:
-            self._ending.remove()
+            delete_file(self._ending)
+
+    def _close_logs(self) -> None:
+        self.metrics.close()
+        self._index.close()
+
+    def _require_shared(self) -> None:
+        """Each rank writes its share of a checkpoint. On disks of their own, no node would have a whole one."""
+        file = self._save_dir / ".rank-check"
+
+        def write_token() -> str:
+            file.write((token := uuid.uuid4().hex).encode())
+            return token
+
+        token = self._mesh.on_rank_zero(write_token).encode()
+        deadline = time.monotonic() + min(self._save_dir.retry_in_s, _VISIBLE_WITHIN_S)
+        while not (seen := file.name in self._save_dir.names() and file.read() == token):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.2)
+        apart = [str(rank) for rank, sees in enumerate(self._mesh.gather(seen)) if not sees]
+        self._mesh.on_rank_zero(lambda: delete_file(file))
+        if apart:
+            raise ConfigError(
+                f"what rank 0 writes to {self._save_dir} is not visible to rank {abridge(apart)}, so no checkpoint "
+                "would be complete. Choose a shared file system or an object store.",
+                "training.save_dir",
+            )
