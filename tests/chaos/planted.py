@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import drawbar
@@ -28,15 +29,16 @@ def checksums_are_not_checked():
 
 
 def failed_writes_are_ignored():
-    write = Location.write
+    for name in ("write", "append"):
+        setattr(Location, name, _ignoring_errors(getattr(Location, name)))
 
+
+def _ignoring_errors(method):
     def careless(location, content):
-        try:
-            write(location, content)
-        except OSError:
-            return
+        with suppress(OSError):
+            method(location, content)
 
-    Location.write = careless
+    return careless
 
 
 def a_dead_worker_is_waited_for():
