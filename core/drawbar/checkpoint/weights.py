@@ -94,7 +94,7 @@ def load_weights(
         origin, held = "the state dict", _InMemory(path, shard_of)
         stored = {name: (held, {"$tensor": name, "shape": list(tensor.shape)}) for name, tensor in path.items()}
     else:
-        origin, stored = str(path), open_weights(Location(path), checkpoint, weights, shard_of)[0]
+        origin, stored = str(location := Location(path)), open_weights(location, checkpoint, weights, shard_of)[0]
     for old in rename or {}:
         if not any(name.startswith(old) for name in stored):
             raise CheckpointError(f"no name in {origin} starts with '{old}'. {suggest(old, stored)}")

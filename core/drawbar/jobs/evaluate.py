@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import attrs
@@ -46,7 +46,8 @@ def evaluate(
     needed = {weights or each.weights for each in spec.sets.values()}
     console, loader = Console(mesh.rank), WeightsLoader(assembly, mesh, named=set(filter(None, needed)))
     log, stored = EvalLog(assembly.save_dir, Mirror.of(assembly.training)), _StoredWeights({})
-    with console.showing_logs():
+    with console.showing_logs(), closing(log):
+        mesh.on_rank_zero(log.refuse_foreign_files)
         url = None if watch else loader.find(checkpoint)  # before the data and the model are built
         states = ComponentStates([Component("checkpoint", stored)])
         with (
