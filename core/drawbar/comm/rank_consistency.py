@@ -47,5 +47,17 @@ def require_same_modules(mesh: Mesh, model: nn.Module, frozen: Mapping[str, nn.M
     require_same(mesh, values)
 
 
+def require_same_samples(mesh: Mesh, path: str, digest: str | None) -> None:
+    """Each rank keeps a share of what it reads, so ranks that read different samples would lose the rest."""
+    digests = mesh.gather_data(digest)
+    if differing := [rank for rank, each in enumerate(digests) if each != digests[0]]:
+        raise ConfigError(
+            f"gives rank {differing[0]} other samples than rank 0. Drawbar divides the samples among the ranks, so a "
+            "source must give every rank all of them, in one order. Do not split it by rank, and seed what it draws, "
+            "or draw from torch's, NumPy's or Python's global generator.",
+            path,
+        )
+
+
 def tensors_of(module: nn.Module) -> list[Tensor]:
     return [tensor for tensor in [*module.parameters(), *module.buffers()] if tensor.layout == torch.strided]

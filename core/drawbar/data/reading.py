@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import hashlib
-import re
+import operator
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from drawbar.base import rng, tree
 from drawbar.base.errors import DataError, abridge
 from drawbar.base.rng import derive_seed
-from drawbar.base.tensor_bytes import bytes_of
+from drawbar.comm.mesh import Mesh
+from drawbar.data import row_order
+from drawbar.data.generators import Generators
 from drawbar.data.plan import Samples
+from drawbar.data.sample_content import content, digest, private_copy
 from drawbar.data.source import BoundSource
 
 _PROBED_SAMPLES = 8
-_PATH = re.compile(r"(/|\w+://).*|[^\s/]*/\S*")
 
 Key = str | int
 Given = Mapping[tuple[str, int], Any]
@@ -37,18 +38,28 @@ class BatchPart(NamedTuple):
     dropped: Sequence[tuple[str, int]] = ()
     unread: Sequence[str] = ()
     """The source of each sample whose read, and not whose `map`, gave `None`."""
+    singles: Sequence[BatchPart] = ()
+    """For inference, a batch for each sample, if `collate` does not keep their order."""
+
+
+def in_sample_order(parts: list[BatchPart], mesh: Mesh) -> list[BatchPart]:
+    """Parts whose rows are in the order of their samples. All ranks get as many, as a sharded model requires."""
+    ordered = [each for part in parts for each in part.singles or [part]]
+    (most,) = mesh.backend.agree([len(ordered)])
+    last = ordered[-1]
+    return ordered + [last._replace(data=tree.copied(last.data), size=0) for _ in range(most - len(ordered))]
 
 
 class Reader:
-    def __init__(self, sources: Mapping[str, BoundSource], label_batches: bool) -> None:
+    def __init__(self, sources: Mapping[str, BoundSource], label_batches: bool, inference: bool = False) -> None:
         self.sources = sources
-        self._label_batches = label_batches
+        self._label_batches, self._inference = label_batches, inference
+        self._generators: dict[str, Generators] = {}
 
     def without_iterables(self) -> Reader:
         """All that a worker needs."""
-        return Reader(
-            {path: source for path, source in self.sources.items() if not source.iterable}, self._label_batches
-        )
+        indexed = {path: source for path, source in self.sources.items() if not source.iterable}
+        return Reader(indexed, self._label_batches, self._inference)
 
     def read(self, samples: Samples, given: Given | None = None) -> BatchPart:
         if not len(samples):
@@ -61,22 +72,53 @@ class Reader:
             return BatchPart(self._labelled(data, samples), len(samples), samples)
         rows = samples.rows()
         sources = [self.sources[path] for path in dict.fromkeys(path for path, _, _ in rows)]
-        draws = any(source.read_draws or source.map_draws or source.collate_draws for source in sources)
-        with rng.preserved() if draws else nullcontext():
+        drawing = [source for source in sources if source.read_draws or source.map_draws or source.collate_draws]
+        with self._leaving_generators(drawing):
             return self._assemble(samples, rows, {**self._read_together(sources, rows), **(given or {})})
 
     def probe(self, path: str) -> str | None:
         """A digest of a few samples spread over the source; `None` if two reads of them differ."""
+        digests = [hashlib.sha256(), hashlib.sha256()]
+        for each in digests:
+            for sample in self._spread(path):
+                for field, leaf in sorted(tree.leaves(sample), key=lambda item: item[0]):
+                    each.update(field.encode() + content(leaf))
+        return digests[0].hexdigest()[:16] if digests[0].digest() == digests[1].digest() else None
+
+    def probe_for_ranks(self, path: str) -> str | None:
+        """As `probe`, but file names count, since a rank may have been given its own files."""
+        first, second = (digest([digest(sample) for sample in self._spread(path)]) for _ in range(2))
+        return first if first == second else None
+
+    def describe(self, subject: Samples | str) -> str:
+        """What a worker was asked to read. By index: a stuck source might not give keys either."""
+        if isinstance(subject, str):
+            return subject
+        indices = defaultdict(list)
+        for path, _, index in subject.rows():
+            indices[path].append(str(index))
+        return "; ".join(f"{path}, samples {', '.join(each)}" for path, each in indices.items())
+
+    def _spread(self, path: str) -> Iterator[Any]:
         source = self.sources[path]
         last = (source.length or 1) - 1
-        indices = sorted({last * part // (_PROBED_SAMPLES - 1) for part in range(_PROBED_SAMPLES)})
-        digests = [hashlib.sha256(), hashlib.sha256()]
-        for digest in digests:
-            for index in indices:
-                with rng.seeded(index), _reading(source, [index]):
-                    for field, leaf in sorted(tree.leaves(source.dataset[index]), key=lambda item: item[0]):
-                        digest.update(field.encode() + _content(leaf))
-        return digests[0].hexdigest()[:16] if digests[0].digest() == digests[1].digest() else None
+        for index in sorted({last * part // (_PROBED_SAMPLES - 1) for part in range(_PROBED_SAMPLES)}):
+            with self._leaving_generators([source]), _reading(source, [index]):
+                self._generators[path].seed(index)
+                sample = source.dataset[index]
+            yield sample
+
+    @contextmanager
+    def _leaving_generators(self, sources: list[BoundSource]) -> Iterator[None]:
+        with ExitStack() as stack:
+            if sources:
+                stack.enter_context(rng.preserved())
+            for source in sources:
+                if source.path not in self._generators:  # a stream's own go on from sample to sample
+                    dataset = None if source.iterable else source.dataset
+                    self._generators[source.path] = Generators(dataset, source.map, source.collate)
+                stack.enter_context(self._generators[source.path].preserved())
+            yield
 
     def _read_together(self, sources: list[BoundSource], rows: list[tuple[str, int, int]]) -> Given:
         read: dict[tuple[str, int], Any] = {}
@@ -92,10 +134,12 @@ class Reader:
         for slot, (path, position, index) in enumerate(rows):
             source = self.sources[path]
             if source.read_draws or source.map_draws:
-                rng.seed_host(derive_seed(source.seed, position))
+                self._generators[path].seed(derive_seed(source.seed, position))
             try:
                 sample = given[path, position] if (path, position) in given else source.dataset[index]
                 key = sample.get("__key__") if isinstance(sample, Mapping) else None
+                if (source.map or source.collate) and not source.iterable:  # a stream's samples are copies already
+                    sample = private_copy(sample)
                 if sample is None:
                     unread.append(path)
                 elif source.map is not None:
@@ -109,16 +153,54 @@ class Reader:
                 slots.append(slot)
                 keys.append(key)
         samples = samples.select(np.array(slots, np.int64)) if dropped else samples
-        data = self._labelled(self._collate(kept, samples), samples) if kept else None
-        return BatchPart(data, len(kept), samples, keys, dropped, unread)
+        part = BatchPart(None, len(kept), samples, keys, dropped, unread)
+        if not kept:
+            return part
+        if self._source_of(samples).collate is None:
+            return part._replace(data=self._labelled(self._collate(kept, samples), samples))
+        return self._collate_for_inference(part, kept) if self._inference else self._collate_in_any_order(part, kept)
+
+    def _collate_in_any_order(self, part: BatchPart, kept: list[Any]) -> BatchPart:
+        """The part follows the batch's rows, as far as the batch's keys or a sort in place show their order."""
+        assert part.keys is not None
+        data = self._collate(handed := list(kept), part.kept)
+        order = row_order.order_by_keys(data, part.keys)
+        if order is None and any(map(operator.is_not, handed, kept)):
+            order = row_order.order_of(handed, kept, id)
+        if order is not None:
+            part = part._replace(kept=part.kept.select(np.array(order)), keys=[part.keys[slot] for slot in order])
+        return part._replace(data=self._labelled(data, part.kept))
+
+    def _collate_for_inference(self, part: BatchPart, kept: list[Any]) -> BatchPart:
+        """Rows are matched to samples by their place in the batch, so a `collate` is checked for keeping that."""
+        part = part._replace(data=self._collate(private_copy(kept), part.kept))
+        if len(kept) == 1:
+            return part
+        try:
+            of_varied = self._collate(private_copy(row_order.varied(kept)), part.kept)
+        except Exception:  # it may insist on a batch size
+            return part
+        if not row_order.is_reordered(part.data, of_varied, len(kept)):
+            return part
+        each = [part.kept.select(slice(slot, slot + 1)) for slot in range(len(kept))]
+        singles = [
+            BatchPart(self._collate([sample], own), 1, own, [key])
+            for sample, own, key in zip(kept, each, part.keys or (), strict=True)
+        ]
+        return part._replace(singles=singles)
+
+    def _source_of(self, samples: Samples) -> BoundSource:
+        return self.sources[samples.paths if isinstance(samples.paths, str) else samples.paths[0]]
 
     def _collate(self, kept: list[Any], samples: Samples) -> Any:
         paths = [samples.paths] if isinstance(samples.paths, str) else samples.paths
         source = self.sources[paths[0]]
         if source.collate_draws:
-            rng.seed_host(derive_seed(source.seed, "collate", int(samples.positions[0])))
+            self._generators[source.path].seed(derive_seed(source.seed, "collate", int(samples.positions[0])))
         try:
-            return (source.collate or tree.collate)(kept)
+            if source.collate is not None:
+                return source.collate(kept)
+            return tree.collate(kept, mark_fields=self._inference, gather=private_copy)
         except Exception as error:
             own = [index for path, _, index in samples.rows() if path == source.path]
             raise _located(error, source, own, mixed_with=sorted(set(paths) - {source.path})) from error.__cause__
@@ -153,14 +235,3 @@ def _located(
     else:
         error.add_note(f"Raised while reading {where}.")
     return error
-
-
-def _content(leaf: Any) -> bytes:
-    if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-        return f"{leaf.dtype}{list(leaf.shape)}".encode() + bytes_of(leaf)
-    if isinstance(leaf, bytes | int | float | str | None):
-        # Text that looks like a path may change when the data is moved.
-        return b"" if isinstance(leaf, str) and _PATH.fullmatch(leaf) else repr(leaf).encode()
-    if hasattr(leaf, "tobytes") and not getattr(getattr(leaf, "dtype", None), "hasobject", False):
-        return bytes(leaf.tobytes())  # arrays and images
-    return type(leaf).__name__.encode()

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from drawbar.base.errors import ConfigError, DataError
+from drawbar.base.numbers import fits_float32
 from drawbar.base.storage import Location
 from drawbar.base.tensor_bytes import bytes_of
 from drawbar.base.tree import leaves, map_leaves
@@ -73,10 +74,17 @@ def tensors(path: str | None = None, tree: Any = None, **fields: Any) -> TensorS
 def _from_rows(name: str, rows: Any) -> Any:
     if isinstance(rows, str | int | float | None):
         raise ConfigError(f"expected a list of rows, got {rows!r}. A file is given as `path`.", name)
+    if not isinstance(rows, list):
+        return rows
     try:
-        return torch.tensor(rows) if isinstance(rows, list) else rows
+        tensor = torch.tensor(rows)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ConfigError(f"expected rows of numbers, all of one length: {error}", name) from None
+    if tensor.dtype != torch.float32 or fits_float32(wide := torch.tensor(rows, dtype=torch.float64)):
+        return tensor
+    if any(isinstance(number, int) and float(number) != number for _, number in leaves(rows)):
+        raise ConfigError("mixes floats with integers that a float cannot hold. Write them all as integers.", name)
+    return wide
 
 
 def _read(path: str) -> dict[str, Any]:

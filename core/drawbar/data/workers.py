@@ -9,6 +9,7 @@ import atexit
 import functools
 import gc
 import io
+import logging
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -21,28 +22,32 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from drawbar.base.errors import ConfigError, DrawbarError
 from drawbar.base.tensor_bytes import bytes_of
+from drawbar.data.forking import OpenFile, files_open_for_reading
 from drawbar.data.reading import Reader
 
 _LENGTH = struct.Struct("<Q")
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _LARGEST_TRANSFER = 1 << 30  # macOS refuses 2 GiB in one call
 _FORKS = sys.platform == "linux"  # the system libraries of macOS do not survive a fork
+_SLOW_AFTER_IN_S = 30.0
+_POLL_IN_S = 0.5
 _SPAWNING_ADVICE = (
     " Workers are spawned on this system, so they must be able to import each source's code, and a script must train "
     'under `if __name__ == "__main__":`.'
 )
 
 _Message = list[bytes | memoryview]
+_log = logging.getLogger("drawbar.data")
 
 
 class WorkerTraceback(Exception):
@@ -72,7 +77,8 @@ class Workers:
         if not self._workers:
             return functools.partial(getattr(self.reader, method), *arguments)
         self._workers.rotate()
-        return self._workers[0].submit(method, arguments).result
+        worker = self._workers[0]
+        return _Call(worker, worker.submit(method, arguments), self.reader)
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -80,11 +86,40 @@ class Workers:
             self._workers.pop().close()
 
 
+def are_done(calls: Iterable[Callable[[], Any]], wait: bool = False) -> bool:
+    """Whether no worker is still busy with `calls`. With `wait`, it waits for a moment first."""
+    return all(call.is_done(_POLL_IN_S if wait else 0) for call in calls if isinstance(call, _Call))
+
+
+def name_unfinished(calls: Iterable[Callable[[], Any]]) -> None:
+    """For a job that stops without the results of `calls`."""
+    for call in calls:
+        if isinstance(call, _Call) and not call.is_done(0):
+            call.worker.warn_if_slow(call.reader, after_in_s=2 * _POLL_IN_S)
+
+
+class _Call(NamedTuple):
+    worker: _Worker
+    future: Future[Any]
+    reader: Reader
+
+    def __call__(self) -> Any:
+        while not self.is_done(_POLL_IN_S):
+            pass
+        return self.future.result()
+
+    def is_done(self, timeout_in_s: float) -> bool:
+        if timeout_in_s and not self.future.done() and wait([self.future], timeout_in_s).not_done:
+            self.worker.warn_if_slow(self.reader, _SLOW_AFTER_IN_S)
+        return self.future.done()
+
+
 class _Worker:
     def __init__(self, reader: Reader | None, number: int, pin_memory: bool) -> None:
         """Without a reader to inherit, the process is spawned, and takes its first message for one."""
         self._number, self._pin_memory = number, pin_memory
-        self._waiting: deque[Future[Any]] = deque()
+        self._waiting: deque[tuple[Future[Any], Any]] = deque()  # with what each call reads
+        self._busy_since = self._warned_at = 0.0
         self._failure: BaseException | None = None
         self._lock = threading.Lock()
         self._socket, far_end = socket.socketpair()
@@ -92,8 +127,9 @@ class _Worker:
         context: Any = multiprocessing.get_context("fork" if reader else "spawn")
         if not reader:
             multiprocessing.resource_tracker.ensure_running()  # started along with the worker, it would unblock signals
-        self._process = context.Process(target=_serve, args=(reader, far_end, os.getpid()), daemon=True)
         with far_end, _undisturbed():
+            files = files_open_for_reading() if reader else []
+            self._process = context.Process(target=_serve, args=(reader, far_end, os.getpid(), files), daemon=True)
             self._process.start()
         self.receiver = threading.Thread(target=self._receive_all, name=f"drawbar-worker-{number}", daemon=True)
 
@@ -103,9 +139,20 @@ class _Worker:
             if self._failure:
                 future.set_exception(self._failure)
                 return future
-            self._waiting.append(future)
+            if not self._waiting:
+                self._busy_since = time.monotonic()
+            self._waiting.append((future, arguments[0]))
         self.send(_pack((method, arguments)))
         return future
+
+    def warn_if_slow(self, reader: Reader, after_in_s: float) -> None:
+        """Again each time that the wait has doubled. A read may be slow and still be healthy, so none is given up."""
+        with self._lock:
+            now, since, subject = time.monotonic(), self._busy_since, self._waiting[0][1] if self._waiting else None
+        if subject is not None and now - since >= max(after_in_s, 2 * (self._warned_at - since)):
+            self._warned_at = now
+            message = "Data worker %d (process %d) has been reading %s for %.0f s, and may be stuck."
+            _log.warning(message, self._number, self._process.pid, reader.describe(subject), now - since)
 
     def send(self, message: _Message) -> None:
         try:
@@ -116,7 +163,7 @@ class _Worker:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.join()
+        self._process.join(5)  # a read from a hung mount can outlast SIGKILL
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a child of the worker may still hold the other end
         if self.receiver.is_alive():
@@ -127,11 +174,13 @@ class _Worker:
         try:
             while True:
                 value, trace = _receive(self._socket, self._pin_memory)
+                with self._lock:
+                    (future, _), self._busy_since = self._waiting.popleft(), time.monotonic()
                 if trace is None:
-                    self._waiting.popleft().set_result(value)
+                    future.set_result(value)
                 else:
                     value.__cause__ = WorkerTraceback(f"in data worker {self._number}:\n{trace}")
-                    self._waiting.popleft().set_exception(value)
+                    future.set_exception(value)
         except (EOFError, OSError):
             failure: BaseException = DrawbarError(
                 f"data worker {self._number} died ({self._cause_of_death()}). If memory ran out, lower "
@@ -143,7 +192,7 @@ class _Worker:
         with self._lock:
             self._failure = failure
             while self._waiting:
-                self._waiting.popleft().set_exception(failure)
+                self._waiting.popleft()[0].set_exception(failure)
 
     def _cause_of_death(self) -> str:
         # Not `join`: it gives up at once if another thread has reaped the process and is yet to note the code.
@@ -168,9 +217,11 @@ def _undisturbed() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _serve(reader: Reader | None, connection: socket.socket, parent: int) -> None:
+def _serve(reader: Reader | None, connection: socket.socket, parent: int, files: list[OpenFile]) -> None:
     gc.freeze()  # the trainer's garbage may hold CUDA or pinned tensors, and freeing one aborts a forked process
     gc.enable()
+    for file in files:
+        file.reopen()
     # A signal to the whole process group is the trainer's to act on, and it needs its workers until it has saved.
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from drawbar.base.errors import ConfigError, join_key
+from drawbar.base.tree import FieldList, FieldTuple
 
 KEY = "__key__"
 
@@ -55,12 +56,20 @@ def _portable(value: Any, field: str) -> Any:
         return value
     if isinstance(value, Mapping):
         return {str(name): _portable(item, join_key(field, name)) for name, item in value.items()}
+    if isinstance(value, FieldList | FieldTuple):  # back to a list for each sample
+        return [list(items) for items in zip(*(_by_sample(_portable(item, field)) for item in value), strict=True)]
     if isinstance(value, list | tuple):
         return [_portable(item, field) for item in value]
     raise ConfigError(
         f"the field '{field}' holds a {type(value).__name__}. Return tensors, arrays, numbers, strings or bytes.",
         "predict",
     )
+
+
+def _by_sample(column: Any) -> list[Any]:
+    if isinstance(column, dict):
+        return [dict(zip(column, row, strict=True)) for row in zip(*map(_by_sample, column.values()), strict=True)]
+    return list(column)
 
 
 def _check_lengths(column: Any, size: int, field: str) -> None:
@@ -76,7 +85,9 @@ def _check_lengths(column: Any, size: int, field: str) -> None:
         fits, found = False, f"a single {type(column).__name__}"
     if not fits:
         raise ConfigError(
-            f"the field '{field}' must have one value for each of the batch's {size} samples, but is {found}", "predict"
+            f"the field '{field}' must have one value for each of the batch's {size} samples, but is {found}. "
+            "If a `collate` drops or repeats samples, drop them in `map` or join the repeats in `predict`.",
+            "predict",
         )
 
 
