@@ -61,9 +61,8 @@ def reading_on(self, index):
     return self.samples[self.place % len(self)]
 
 
-def doubling_in_place(sample):
-    sample["x"] *= 2
-    return sample
+def counting_calls(sample, calls=itertools.count()):  # noqa: B008
+    return {"x": sample["x"] + next(calls)}
 
 
 class Opaque:
@@ -106,7 +105,7 @@ def test_a_valid_source_passes(source):
         (faulty(Squares, shuffled=lambda self, offsets, seed, epoch: offsets * 2 % 30), "bijection.*15 different"),
         (faulty(Squares, shuffled=lambda self, offsets, seed, epoch: offsets[::-1]), "bijection.*in a part"),
         (faulty(Squares, __init__=holding_a_lock), "pickled.*lock.*first read"),
-        ({"use": Squares, "map": doubling_in_place}, "leave the source as it is.*copy"),
+        ({"use": Squares, "map": counting_calls}, "leave the source as it is.*copy"),
         (faulty(Stream, seed=lambda self: None), "deterministic.*__iter__"),
     ],
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -80,14 +80,16 @@ class Reader:
         """A digest of a few samples spread over the source; `None` if two reads of them differ."""
         digests = [hashlib.sha256(), hashlib.sha256()]
         for each in digests:
-            for sample in self._spread(path):
+            for sample in self._spread(path, rng.seed_host):
                 for field, leaf in sorted(tree.leaves(sample), key=lambda item: item[0]):
                     each.update(field.encode() + content(leaf))
         return digests[0].hexdigest()[:16] if digests[0].digest() == digests[1].digest() else None
 
-    def probe_for_ranks(self, path: str) -> str | None:
-        """As `probe`, but file names count, since a rank may have been given its own files."""
-        first, second = (digest([digest(sample) for sample in self._spread(path)]) for _ in range(2))
+    def seeded_probe(self, path: str) -> str | None:
+        """As `probe`, which checkpoints hold, but the source's own generators are seeded and file names count."""
+        seed = self._generators_of(self.sources[path]).seed
+        with self._leaving_generators([self.sources[path]]):
+            first, second = (digest([digest(sample) for sample in self._spread(path, seed)]) for _ in range(2))
         return first if first == second else None
 
     def describe(self, subject: Samples | str) -> str:
@@ -99,12 +101,12 @@ class Reader:
             indices[path].append(str(index))
         return "; ".join(f"{path}, samples {', '.join(each)}" for path, each in indices.items())
 
-    def _spread(self, path: str) -> Iterator[Any]:
+    def _spread(self, path: str, seed: Callable[[int], None]) -> Iterator[Any]:
         source = self.sources[path]
         last = (source.length or 1) - 1
         for index in sorted({last * part // (_PROBED_SAMPLES - 1) for part in range(_PROBED_SAMPLES)}):
-            with self._leaving_generators([source]), _reading(source, [index]):
-                self._generators[path].seed(index)
+            with rng.preserved(), _reading(source, [index]):
+                seed(index)
                 sample = source.dataset[index]
             yield sample
 
@@ -114,11 +116,14 @@ class Reader:
             if sources:
                 stack.enter_context(rng.preserved())
             for source in sources:
-                if source.path not in self._generators:  # a stream's own go on from sample to sample
-                    dataset = None if source.iterable else source.dataset
-                    self._generators[source.path] = Generators(dataset, source.map, source.collate)
-                stack.enter_context(self._generators[source.path].preserved())
+                stack.enter_context(self._generators_of(source).preserved())
             yield
+
+    def _generators_of(self, source: BoundSource) -> Generators:
+        if source.path not in self._generators:
+            dataset = None if source.iterable else source.dataset  # a stream's own go on from sample to sample
+            self._generators[source.path] = Generators(dataset, source.map, source.collate)
+        return self._generators[source.path]
 
     def _read_together(self, sources: list[BoundSource], rows: list[tuple[str, int, int]]) -> Given:
         read: dict[tuple[str, int], Any] = {}

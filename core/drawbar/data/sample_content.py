@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import hashlib
 import os
 import re
 import sys
+from collections import UserDict
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -37,11 +41,14 @@ def private_copy(sample: Any, objects: bool = True) -> Any:
         return copy.deepcopy(sample) if sample.flags.writeable else sample
     if kind in (list, tuple, set, bytearray) and _IMMUTABLE.issuperset(map(type, sample)):
         return kind(sample)
-    if (children := tree.children_of(sample)) is not None:
-        return tree.rebuild(sample, {key: private_copy(child, objects) for key, child in children.items()})
+    is_record = dataclasses.is_dataclass(sample) and not isinstance(sample, type)
+    if is_record or isinstance(sample, dict | UserDict | list | tuple):  # other mappings may be lazy, or be a file
+        children = {key: private_copy(child, objects) for key, child in (tree.children_of(sample) or {}).items()}
+        with suppress(TypeError):  # a subclass with a constructor of its own
+            return tree.rebuild(sample, children)
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(sample, pillow.Image):
         return _copy_image(sample, pillow)
-    return _copy_object(sample) if objects else sample
+    return _copy_object(sample) if objects or isinstance(sample, Mapping) else sample
 
 
 def _copy_image(image: Any, pillow: Any) -> Any:
