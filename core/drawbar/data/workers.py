@@ -8,7 +8,6 @@ from __future__ import annotations
 import atexit
 import functools
 import gc
-import io
 import logging
 import multiprocessing
 import multiprocessing.resource_tracker
@@ -16,7 +15,6 @@ import os
 import pickle
 import signal
 import socket
-import struct
 import sys
 import threading
 import time
@@ -25,19 +23,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import torch
-from torch import Tensor
 
 from drawbar.base.errors import ConfigError, DrawbarError
-from drawbar.base.tensor_bytes import bytes_of
+from drawbar.data import messages
 from drawbar.data.forking import OpenFile, files_open_for_reading
 from drawbar.data.reading import Reader
 
-_LENGTH = struct.Struct("<Q")
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
-_LARGEST_TRANSFER = 1 << 30  # macOS refuses 2 GiB in one call
 _FORKS = sys.platform == "linux"  # the system libraries of macOS do not survive a fork
 _SLOW_AFTER_IN_S = 30.0
 _POLL_IN_S = 0.5
@@ -46,7 +42,6 @@ _SPAWNING_ADVICE = (
     'under `if __name__ == "__main__":`.'
 )
 
-_Message = list[bytes | memoryview]
 _log = logging.getLogger("drawbar.data")
 
 
@@ -98,7 +93,8 @@ def name_unfinished(calls: Iterable[Callable[[], Any]]) -> None:
             call.worker.warn_if_slow(call.reader, after_in_s=2 * _POLL_IN_S)
 
 
-class _Call(NamedTuple):
+@attrs.frozen
+class _Call:
     worker: _Worker
     future: Future[Any]
     reader: Reader
@@ -142,7 +138,7 @@ class _Worker:
             if not self._waiting:
                 self._busy_since = time.monotonic()
             self._waiting.append((future, arguments[0]))
-        self.send(_pack((method, arguments)))
+        self.send(messages.pack((method, arguments)))
         return future
 
     def warn_if_slow(self, reader: Reader, after_in_s: float) -> None:
@@ -154,9 +150,9 @@ class _Worker:
             message = "Data worker %d (process %d) has been reading %s for %.0f s, and may be stuck."
             _log.warning(message, self._number, self._process.pid, reader.describe(subject), now - since)
 
-    def send(self, message: _Message) -> None:
+    def send(self, message: messages.Message) -> None:
         try:
-            _send(self._socket, message)
+            messages.send(self._socket, message)
         except OSError:
             self._process.join(2)  # it may be about to give its own exit code
             self._process.kill()  # the receiver reports it
@@ -173,7 +169,7 @@ class _Worker:
     def _receive_all(self) -> None:
         try:
             while True:
-                value, trace = _receive(self._socket, self._pin_memory)
+                value, trace = messages.receive(self._socket, self._pin_memory)
                 with self._lock:
                     (future, _), self._busy_since = self._waiting.popleft(), time.monotonic()
                 if trace is None:
@@ -231,15 +227,15 @@ def _serve(reader: Reader | None, connection: socket.socket, parent: int, files:
     threading.Thread(target=leave_with, args=(parent,), daemon=True).start()
     if reader is None:
         sys.dont_write_bytecode = True  # a recipe's folder stays free of __pycache__
-        reader = _receive(connection, pin_memory=False)
+        reader = messages.receive(connection, pin_memory=False)
     try:
         while True:
-            method, arguments = _receive(connection, pin_memory=False)
+            method, arguments = messages.receive(connection, pin_memory=False)
             try:
-                message = _pack((getattr(reader, method)(*arguments), None))
+                message = messages.pack((getattr(reader, method)(*arguments), None))
             except Exception as error:
-                message = _pack((_portable(error), traceback.format_exc().rstrip()))
-            _send(connection, message)
+                message = messages.pack((_portable(error), traceback.format_exc().rstrip()))
+            messages.send(connection, message)
     except (EOFError, OSError):
         os._exit(0)
 
@@ -258,65 +254,17 @@ def _portable(error: Exception) -> Exception:
     return copy
 
 
-class _Packer(pickle.Pickler):
-    """Leaves tensors out of the pickle, to be sent straight from their memory."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.buffers: list[memoryview] = []
-
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided or value.is_nested:
-            return None
-        # The memory layout picks the kernel and so the bits, which must not depend on there being workers.
-        order = sorted(range(value.dim()), key=lambda dim: 0 if value.is_contiguous() else -value.stride()[dim])
-        self.buffers.append(bytes_of(value.permute(order)))
-        return value.dtype, [value.shape[dim] for dim in order], [order.index(dim) for dim in range(value.dim())]
-
-
-def _pack(value: Any) -> _Message:
-    packer = _Packer(file := io.BytesIO())
-    packer.dump(value)
-    return [_LENGTH.pack(file.tell()), file.getbuffer(), *packer.buffers]
-
-
-def _packed_for_spawning(reader: Reader) -> _Message:
+def _packed_for_spawning(reader: Reader) -> messages.Message:
     reader = reader.without_iterables()
     try:
-        return _pack(reader)
+        return messages.pack(reader)
     except Exception:
         for source in reader.sources.values():
             for key, part in {"": source.dataset, ".map": source.map, ".collate": source.collate}.items():
                 try:
-                    _pack(part)
+                    messages.pack(part)
                 except Exception as cause:
                     advice = "Define it at the top level of a module, or set training.num_workers to 0."
                     fault = f"cannot be pickled for the workers, which are spawned on this system ({cause})"
                     raise ConfigError(f"{fault}. {advice}", source.path + key) from None
         raise
-
-
-def _send(connection: socket.socket, message: _Message) -> None:
-    for part in message:
-        for start in range(0, len(part), _LARGEST_TRANSFER):
-            connection.sendall(part[start : start + _LARGEST_TRANSFER])
-
-
-def _receive(connection: socket.socket, pin_memory: bool) -> Any:
-    def fill(buffer: memoryview) -> memoryview:
-        done = 0
-        while done < len(buffer):
-            if not (count := connection.recv_into(buffer[done : done + _LARGEST_TRANSFER], 0, socket.MSG_WAITALL)):
-                raise EOFError
-            done += count
-        return buffer
-
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, description: Any) -> Tensor:
-            dtype, shape, order = description
-            tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pin_memory)
-            fill(bytes_of(tensor))
-            return tensor.permute(order)
-
-    (length,) = _LENGTH.unpack(fill(memoryview(bytearray(_LENGTH.size))))
-    return Unpacker(io.BytesIO(fill(memoryview(bytearray(length))))).load()

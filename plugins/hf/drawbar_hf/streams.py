@@ -33,7 +33,7 @@ class _ShuffledStream:
         self.state_layout = f"shuffle buffers {seeds}"
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._stream)
+        yield from self._stream
 
     def set_epoch(self, epoch: int) -> None:
         self._stream.set_epoch(epoch)
