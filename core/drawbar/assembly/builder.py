@@ -99,14 +99,14 @@ class Assembly:
         return sets, {name: Component(each.path, self.build(each, Metric)) for name, each in spec.metrics.items()}
 
     @contextmanager
-    def start_fetcher(self, mesh: Mesh, sources: Iterable[object]) -> Iterator[BatchFetcher]:
+    def start_fetcher(self, mesh: Mesh, sources: Iterable[object], inference: bool = False) -> Iterator[BatchFetcher]:
         """Start the workers. Do this before the model is built, so that they do not inherit its memory."""
         by_path = {source.path: source for source in sources if isinstance(source, BoundSource)}
         count = self.training.num_workers if any(not source.iterable for source in by_path.values()) else 0
         splitter = Splitter(by_path, mesh.data_rank, mesh.data_size, self.training.gradient_accumulation)
-        reader = Reader(by_path, label_batches=self.config.mixer is not None)
+        reader = Reader(by_path, self.config.mixer is not None, inference)
         with closing(Workers(reader, count, pin_memory=mesh.device.type == "cuda")) as workers:
-            yield BatchFetcher(workers, splitter, mesh.device, in_step=mesh.world_size > 1)
+            yield BatchFetcher(workers, splitter, mesh.device, in_step=mesh.world_size > 1, mesh=mesh)
 
     def build_runner(self, mesh: Mesh, restoring: bool = False) -> ModelRunner:
         """`restoring` tells `on_model_built` that a checkpoint is sure to fill the whole model."""

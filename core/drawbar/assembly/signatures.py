@@ -60,7 +60,7 @@ def _probe(source: BoundSource, workers: Workers) -> str | None:
         return None
     # In a worker if there is one: a source may open files when first read, and forks must not share those.
     digest: str | None = workers.submit("probe", source.path)()
-    if digest is None:
+    if digest is None and workers.submit("seeded_probe", source.path)() is None:
         _log.warning(
             "%s gives different samples for the same index and seed, so a resume cannot be exact. "
             "Draw from torch's, NumPy's or Python's global generator.",

@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from drawbar.base.errors import DrawbarError
+from drawbar.comm.mesh import Mesh
+from drawbar.comm.rank_consistency import require_same_samples
+from drawbar.components.signature import fingerprint_of
 from drawbar.data.dummy_batches import DummyBatches
 from drawbar.data.plan import Cursor, Planner, Samples, span
 from drawbar.data.reading import BatchPart, Given, Key
@@ -20,6 +23,7 @@ from drawbar.data.source import BoundSource
 from drawbar.data.split import Splitter
 from drawbar.data.stream import Stream
 from drawbar.data.transfer import Transfer
+from drawbar.data.waiting import wait_for_reads
 from drawbar.data.workers import Workers
 
 _READS_AHEAD_PER_WORKER = 2
@@ -40,7 +44,12 @@ class Batch(NamedTuple):
 class BatchFetcher:
     """Turns global batches into this rank's micro-batches, for training and evaluation alike."""
 
-    def __init__(self, workers: Workers, splitter: Splitter, device: torch.device, in_step: bool) -> None:
+    def __init__(
+        self, workers: Workers, splitter: Splitter, device: torch.device, in_step: bool, mesh: Mesh | None = None
+    ) -> None:
+        self.mesh = mesh
+        self._passes: dict[str, Stream] = {}
+        self._compared: set[str] = set()
         self.workers, self.sources = workers, workers.reader.sources
         self.current = Batch([], None)
         """The batch that was last handed out."""
@@ -94,6 +103,13 @@ class BatchFetcher:
             for (path, _, index), key in zip(part.kept.rows(), part.keys or itertools.repeat(None), strict=False)
         ]
 
+    def compare_ranks(self, source: BoundSource) -> None:
+        """Once for each indexed source without a fingerprint. A stream compares its samples as they pass."""
+        if self.mesh and self._in_step and source.path not in self._compared:
+            self._compared.add(source.path)
+            if not source.iterable and fingerprint_of(source.dataset) is None:
+                require_same_samples(self.mesh, source.path, self.workers.submit("seeded_probe", source.path)())
+
     def has_room(self, reads_under_way: int) -> bool:
         return reads_under_way < _READS_AHEAD_PER_WORKER * self.workers.count
 
@@ -104,23 +120,37 @@ class BatchFetcher:
         max_batches: int | None = None,
         start: int = 0,
         accumulate: bool = True,
+        received: Callable[[], int] | None = None,
     ) -> Iterator[Batch]:
-        """Each sample of `source` once from position `start`, in global batches of which the last may be short."""
+        """Each sample of `source` once from position `start`, in global batches of which the last may be short.
+
+        If `received` gives a signal on any rank while a worker keeps one waiting, all raise `ReadInterrupted`.
+        """
         if source.iterable:
             yield from itertools.islice(self._stream_pass(source, batch_size, start, accumulate), max_batches)
             return
+        self.compare_ranks(source)
+
+        def finish_next() -> Batch:
+            if self.mesh and received:
+                wait_for_reads(ahead[0][1], self.mesh, received)
+            return self._finish_in_pass(*ahead.popleft())
+
         length = source.length or 0
         ahead: deque[tuple[Samples, Pending]] = deque()
         for first in range(start, length, batch_size)[:max_batches]:
             samples = span(source, first, min(batch_size, length - first))
             ahead.append((samples, self.start(samples, None, accumulate)))
             if not self.has_room((len(ahead) - 1) * len(ahead[0][1])):
-                yield self._finish_in_pass(*ahead.popleft())
+                yield finish_next()
         while ahead:
-            yield self._finish_in_pass(*ahead.popleft())
+            yield finish_next()
 
     def _stream_pass(self, source: BoundSource, batch_size: int, start: int, accumulate: bool) -> Iterator[Batch]:
-        stream, position = Stream(source), 0
+        if source.path not in self._passes:
+            self._passes[source.path] = Stream(source, self.mesh)
+        stream, position = self._passes[source.path], 0
+        stream.rewind()
         while position < start and (skipped := stream.take(min(batch_size, start - position), repeat=False)):
             position += len(skipped)
         while taken := stream.take(batch_size, repeat=False):
@@ -149,7 +179,9 @@ class Loader:
         self.dropped: Counter[str] = Counter()
         self._last_step = last_step
         self._ahead: deque[tuple[Samples, Pending, Cursor]] = deque()
-        self._streams = {source.path: Stream(source) for source in planner.sources.values() if source.iterable}
+        self._streams = {
+            source.path: Stream(source, fetcher.mesh) for source in planner.sources.values() if source.iterable
+        }
         self._unread: Counter[str] = Counter()  # the drops that came from a read, and not from `map`
         self._unreduced: tuple[Counter[str], Counter[str]] = Counter(), Counter()
         self._warned: set[str] = set()
@@ -173,6 +205,12 @@ class Loader:
             for path in part.unread:
                 self._unreduced[1][self.fetcher.sources[path].name] += 1
         return batch
+
+    def next_reads(self) -> Pending:
+        """What the workers have to finish before `next` can return."""
+        if not self._ahead and self.fetcher.workers.count and not self._streams:
+            self._read_ahead(_READS_AHEAD_PER_WORKER * self.fetcher.workers.count)  # one step
+        return self._ahead[0][1] if self._ahead else []
 
     def reduce_drops(self, gather: Callable[[Any], list[Any]]) -> None:
         """Add up what the ranks dropped since the last call."""

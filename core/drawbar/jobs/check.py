@@ -136,7 +136,7 @@ def _try_inference(assembly: Assembly, mesh: Mesh, needs_output: bool) -> Lines:
     else:
         yield "output", "not set: inference will need output=URL"
     sources = [assembly.build_source(name, spec, training=False) for name, spec in data]
-    with assembly.start_fetcher(mesh, sources) as fetcher:
+    with assembly.start_fetcher(mesh, sources, inference=True) as fetcher:
         runner = assembly.build_runner(mesh)
         predictor = Predictor(assembly.build(function), runner, fetcher)
         with runner.precision.active(mesh.device), runner.evaluating(0):

@@ -20,7 +20,9 @@ from drawbar.components.signature import Signature, fingerprint_of
 from drawbar.components.spec import ComponentSpec
 from drawbar.config.schema import TrainingConfig
 from drawbar.data.loader import Batch, BatchFetcher
+from drawbar.data.reading import in_sample_order
 from drawbar.data.source import BoundSource
+from drawbar.data.waiting import ReadInterrupted
 from drawbar.inference.output import Output
 from drawbar.inference.rows import KEY, Row, to_columns, to_rows
 from drawbar.inference.writers import Writer
@@ -57,7 +59,7 @@ def predict(assembly: Assembly, checkpoint: str | None, weights: str | None, nam
         url = loader.find(checkpoint)  # before the data and the model are built
         source = assembly.build_source(name, data, training=False)
         rank_checks.for_sources(assembly, mesh, [source], {"weights": weights, "predict": function.use})
-        fetcher = stack.enter_context(assembly.start_fetcher(mesh, [source]))
+        fetcher = stack.enter_context(assembly.start_fetcher(mesh, [source], inference=True))
         stack.callback(output.release)
         mesh.on_rank_zero(lambda: output.acquire(training.lock_lease_in_s))
         predictor = Predictor(assembly.build(function), assembly.build_runner(mesh, restoring=url is not None), fetcher)
@@ -105,7 +107,7 @@ class Predictor:
     def rows(self, batch: Batch, step: int) -> list[Row]:
         """All ranks call this. Rank 0 gets the rows of the whole global batch in source order, and the others none."""
         mesh, blocks = self.runner.mesh, []
-        for part in batch.parts:
+        for part in in_sample_order(batch.parts, mesh):
             if part.data is None:
                 continue
             was_read_whole = part.keys is None and isinstance(part.data, Mapping) and KEY in part.data
@@ -143,12 +145,21 @@ class _Pass:
             output.write(self._rows(signals))  # which only drains the pass on a rank that gets no rows
 
     def _rows(self, signals: SignalHandler) -> Iterator[Row]:
+        try:
+            yield from self._all_rows(signals)
+        except ReadInterrupted as interruption:
+            self.signal = interruption.signal
+
+    def _all_rows(self, signals: SignalHandler) -> Iterator[Row]:
         training, mesh, size = self.training, self.predictor.runner.mesh, self.training.global_batch_size
         # From the start of a batch, and with noise by position, so that the bits are those of an unbroken job.
         resumed_at, first = self.position, self.position // size
         max_batches = max(training.num_eval_steps - first, 0) if training.num_eval_steps > 0 else None
         for number, batch in enumerate(
-            self.predictor.fetcher.one_pass(self.source, size, max_batches, first * size), first
+            self.predictor.fetcher.one_pass(
+                self.source, size, max_batches, first * size, received=lambda: signals.received
+            ),
+            first,
         ):
             rng.seed_all(rng.derive_seed(training.seed, "inference", mesh.data_rank, number), mesh.device)
             yield from (row for row in self.predictor.rows(batch, self.step) if row.position >= resumed_at)

@@ -27,6 +27,8 @@ def for_training(assembly: Assembly, built: Training) -> None:
     for spec in (assembly.spec.precision, *assembly.spec.callbacks):
         values[spec.path] = type(assembly.components[spec.path].instance).__name__
     for_sources(assembly, loop.job.runner.mesh, [each.data for each in loop.evaluator.sets.values()], values)
+    for source in loop.loader.planner.sources.values():
+        loop.job.fetcher.compare_ranks(source)
 
 
 def for_sources(assembly: Assembly, mesh: Mesh, sources: Iterable[object], more: Mapping[str, Any]) -> None:

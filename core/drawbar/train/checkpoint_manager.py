@@ -116,6 +116,8 @@ class CheckpointManager:
         shared["components"] = without_changed(shared["components"], changed)
         if any(key.startswith(("mixer", "train_data")) for key in changed):
             shared["data"]["carry"] = None
+        for stream in shared["data"]["streams"].values() if accept_misfit else ():
+            stream.pop("last", None)  # the sample by which a stream that is read again knows its position
         for name, each in self._states.items():
             if name in shared:  # an earlier release may not have saved it
                 each.load_state_dict(shared[name])

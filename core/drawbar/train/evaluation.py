@@ -15,6 +15,7 @@ from drawbar.components.spec import Component
 from drawbar.config.schema import TrainingConfig
 from drawbar.data.loader import Batch
 from drawbar.data.source import BoundSource
+from drawbar.data.waiting import ReadInterrupted
 from drawbar.train.accumulator import MetricAccumulator, number
 from drawbar.train.model_runner import MAIN_LOSS, detached
 from drawbar.train.progress import INCOMPLETE
@@ -64,7 +65,7 @@ class Evaluator:
                         metrics = self._on_samples(name, data, should_stop) if is_source else self._call(name, data)
                 job.hooks.call("on_eval", run=job.run, name=name, metrics=dict(metrics))
                 recorded = job.accumulator.compute(self._mesh.gather_data)
-        except _Interrupted:
+        except (_Interrupted, ReadInterrupted):
             return None
         return {f"eval/{label or name}/{key}": value for key, value in metrics.items()} | recorded
 
@@ -76,7 +77,9 @@ class Evaluator:
         for metric in self.metrics.values():
             metric.instance.reset()
         whole = getattr(self._runner.losses[MAIN_LOSS], "couples_samples", False)
-        batches = self._job.fetcher.one_pass(source, training.global_batch_size, max_batches, accumulate=not whole)
+        batches = self._job.fetcher.one_pass(
+            source, training.global_batch_size, max_batches, accumulate=not whole, received=should_stop
+        )
         for done, batch in enumerate(batches):
             stop, late = mesh.backend.agree([should_stop(), done > 0 and time.monotonic() > deadline])
             if stop:

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from drawbar.base.errors import ConfigError, suggest
 from drawbar.data.loader import Loader
+from drawbar.data.waiting import ReadInterrupted, wait_for_reads
+from drawbar.data.workers import are_done
 from drawbar.optim.container import Optimizers
 from drawbar.train.checkpoint_manager import CheckpointManager
 from drawbar.train.evaluation import Evaluator
@@ -32,6 +34,7 @@ class _Flags(NamedTuple):
     checkpoint: int
     artifacts: int
     still_saving: int
+    still_reading: int
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -76,13 +79,21 @@ class Loop:
         # An interruption may have left the logging or evaluation of the restored step undone.
         flags = self._end_step() if progress.resumed else self._synchronize()
         while not (progress.finished or self._interrupted(flags)):
-            self._take_step(began)
-            flags = self._end_step()
+            try:
+                self._take_step(began, flags.still_reading)
+            except ReadInterrupted as interruption:
+                if progress.step:
+                    self._save()
+                flags = flags._replace(signal=interruption.signal)
+            else:
+                flags = self._end_step()
         self.checkpoints.saver.wait()
         return flags.signal
 
-    def _take_step(self, began: float) -> None:
+    def _take_step(self, began: float, still_reading: int) -> None:
         job, progress, start = self.job, self.job.progress, perf_counter()
+        if still_reading:
+            wait_for_reads(self.loader.next_reads(), job.runner.mesh, lambda: self.signals.received)
         batch = self.loader.next()
         data_wait = perf_counter() - start
         self.optimizers.set_rates(progress.step)
@@ -162,7 +173,7 @@ class Loop:
         """Agree with the other ranks on signals and requests, and act on those that need no save."""
         job, requests, saver = self.job, self.job.requests, self.checkpoints.saver
         own = self.signals.received, requests.stop, requests.finish, requests.checkpoint, len(requests.artifacts)
-        flags = _Flags(*job.runner.mesh.backend.agree([*own, saver.busy]))
+        flags = _Flags(*job.runner.mesh.backend.agree([*own, saver.busy, not are_done(self.loader.next_reads())]))
         if flags.finish and job.progress.step:
             job.progress.cut_short_of = job.total_steps
         if flags.artifacts:
