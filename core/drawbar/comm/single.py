@@ -69,7 +69,10 @@ class SingleBackend:
 
 def launched_processes() -> int:
     """How many processes torchrun or srun started for this job."""
-    return int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    names = ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"]
+    if not os.environ.get("RANK"):  # then no launcher set WORLD_SIZE, but an sbatch script may have exported one
+        names.reverse()
+    return int(next(filter(None, map(os.environ.get, names)), 1))
 
 
 def choose_device(name: str) -> torch.device:
