@@ -20,6 +20,7 @@ from .base.protocols import Metric as Metric
 from .base.protocols import Mixer as Mixer
 from .base.protocols import MixerChoice as MixerChoice
 from .base.protocols import Precision as Precision
+from .base.protocols import Sampler as Sampler
 from .base.protocols import Schedule as Schedule
 from .base.protocols import Source as Source
 from .base.protocols import TensorShard as TensorShard

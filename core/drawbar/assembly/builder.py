@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from drawbar.assembly.samplers import build_sampler, takes_batch_size
 from drawbar.assembly.specs import DataSpec, TrainDataSpec, ValidationSpec, location_of, run_spec
 from drawbar.base import rng
 from drawbar.base.errors import ConfigError, DataError
@@ -44,13 +45,9 @@ class Assembly:
         self._runner: ModelRunner | None = None
 
     def build(self, spec: ComponentSpec, protocol: type | None = None) -> Any:
-        """Each component draws from a seed of its own, so that adding one changes no other."""
         if spec.path not in self.components:
-            with rng.seeded(rng.derive_seed(self.training.seed, "building", spec.path)):
-                try:
-                    self.components[spec.path] = spec.build()
-                except DataError as error:
-                    raise DataError(f"{spec.path}: {error}") from None
+            with self._building(spec.path):
+                self.components[spec.path] = spec.build()
         instance = self.components[spec.path].instance
         methods = [name for name, member in vars(protocol or object).items() if name[0] != "_" and callable(member)]
         if protocol and (lacking := [name for name in methods if not hasattr(instance, name)]):
@@ -75,11 +72,20 @@ class Assembly:
 
     def build_source(self, name: str, spec: DataSpec, training: bool) -> BoundSource:
         map_, collate = (None if part is None else self.build_function(part) for part in (spec.map, spec.collate))
-        data = Data(self.build(spec.source), map=map_, collate=collate, shuffle=spec.shuffle)
+        dataset, size, sampler = self.build(spec.source), spec.global_batch_size, None
+        if spec.sampler is not None:  # not among the components, since it has neither hooks nor saved state
+            with self._building(spec.sampler.path):
+                sampler = build_sampler(spec.sampler, dataset, size or self.training.global_batch_size)
+        data = Data(dataset, map=map_, collate=collate, shuffle=spec.shuffle, sampler=sampler, global_batch_size=size)
         if self.training.num_workers:
             parts = [self.components[part.path] for part in (spec.source, spec.map, spec.collate) if part]
             _refuse_hooks_in_workers(parts)
-        return BoundSource(spec.path, name, data, self.training.seed, training)
+        source = BoundSource(spec.path, name, data, self.training.seed, training)
+        differs = source.has_batch_sampler and size not in (None, getattr(sampler, "batch_size", None))
+        if differs and spec.sampler and not takes_batch_size(spec.sampler):
+            message = "would have no effect, since the batch sampler sets the size. Remove one of the two."
+            raise ConfigError(message, f"{spec.path}.global_batch_size")
+        return source
 
     def build_planner(self, spec: TrainDataSpec) -> Planner:
         sources = {name: self.build_source(name, each, training=True) for name, each in spec.sources.items()}
@@ -145,6 +151,15 @@ class Assembly:
     def close(self) -> None:
         if self.mesh is not None:
             self.mesh.backend.close()
+
+    @contextmanager
+    def _building(self, path: str) -> Iterator[None]:
+        """Each component draws from a seed of its own, so that adding one changes no other."""
+        with rng.seeded(rng.derive_seed(self.training.seed, "building", path)):
+            try:
+                yield
+            except DataError as error:
+                raise DataError(f"{path}: {error}") from None
 
     def _build_model(self, mesh: Mesh, restoring: bool) -> nn.Module:
         def build() -> nn.Module:

@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 from torch import Tensor
 
+from drawbar.assembly.samplers import sampler_spec
 from drawbar.base.errors import ConfigError, suggest
 from drawbar.base.loss import BUILT_IN_METRICS
 from drawbar.base.naming import name_of
@@ -19,7 +20,7 @@ from drawbar.comm.single import SingleBackend, launched_processes
 from drawbar.components.spec import ComponentSpec, Resolver
 from drawbar.config.origin import Origin
 from drawbar.config.schema import Config
-from drawbar.config.strict import structure
+from drawbar.config.strict import named_parameters, structure
 from drawbar.data.source import Data
 from drawbar.inference.output import OutputSpec
 from drawbar.optim.groups import OptimizerSpec
@@ -28,6 +29,7 @@ from drawbar.train.step import standard
 
 _ONLY_SOURCE = "main"
 _DEFAULT_WRITER = "jsonl"
+_ORDER_KEYS = ("sampler", "global_batch_size")
 
 
 class RunSpec(NamedTuple):
@@ -54,6 +56,8 @@ class DataSpec(NamedTuple):
     shuffle: bool | None = None
     weights: str | None = None
     is_function: bool = False
+    sampler: ComponentSpec | None = None
+    global_batch_size: int | None = None
 
 
 class ValidationSpec(NamedTuple):
@@ -225,11 +229,15 @@ def _writer(resolver: Resolver, options: dict[str, Any], path: str) -> Component
 def _data_spec(resolver: Resolver, entry: Any, path: str, key: str) -> DataSpec:
     settings: dict[str, Any] = {}
     reserved = ["map", "collate", "shuffle", *(["weights", "evaluate"] if key == "validation_data" else [])]
+    if key != "inference_data":
+        reserved += _order_keys(resolver, entry, path, reserved)
     if isinstance(entry, Data):
         if entry.weights is not None and "weights" not in reserved:
             raise ConfigError("is only for validation sets", f"{path}.weights")
         settings = attrs.asdict(entry, recurse=False)
         entry = settings.pop("source")
+        if unused := [name for name in _ORDER_KEYS if settings[name] is not None and name not in reserved]:
+            raise ConfigError("is only for training sources and validation sets", f"{path}.{unused[0]}")
     elif isinstance(entry, dict):
         settings = {name: entry[name] for name in reserved if name in entry}
         entry = {name: value for name, value in entry.items() if name not in reserved}
@@ -245,7 +253,26 @@ def _data_spec(resolver: Resolver, entry: Any, path: str, key: str) -> DataSpec:
         for kind in ("map", "collate")
     )
     shuffle = structure(settings.get("shuffle"), bool | None, f"{path}.shuffle")
-    return DataSpec(path, resolver.resolve(entry, "sources", path, reserved=reserved), map_, collate, shuffle, weights)
+    sampler = (
+        None if settings.get("sampler") is None else sampler_spec(resolver, settings["sampler"], f"{path}.sampler")
+    )
+    if shuffle and sampler:
+        raise ConfigError("cannot be given with a sampler, which sets the order", f"{path}.shuffle")
+    size = structure(settings.get("global_batch_size"), int | None, f"{path}.global_batch_size")
+    if size is not None and size < 1:
+        raise ConfigError(f"must be greater than 0, got {size}", f"{path}.global_batch_size")
+    source = resolver.resolve(entry, "sources", path, reserved=reserved)
+    return DataSpec(path, source, map_, collate, shuffle, weights, sampler=sampler, global_batch_size=size)
+
+
+def _order_keys(resolver: Resolver, entry: Any, path: str, reserved: Sequence[str]) -> list[str]:
+    """Those that are Drawbar's beside this source. One that the source's own signature names is its option."""
+    if not isinstance(entry, dict) or "use" not in entry or entry.keys().isdisjoint(_ORDER_KEYS):
+        return list(_ORDER_KEYS)
+    taken = [*reserved, *_ORDER_KEYS]
+    options = {name: value for name, value in entry.items() if name not in taken}
+    source = resolver.resolve(options, "sources", path, provided=_ORDER_KEYS, reserved=taken)
+    return [name for name in _ORDER_KEYS if name not in named_parameters(source.parameters)]
 
 
 def _callbacks(entries: Any) -> list[tuple[str, Any]]:

@@ -16,12 +16,14 @@ from drawbar.assembly.signatures import training_signature
 from drawbar.assembly.specs import TrainSpec
 from drawbar.base import rng
 from drawbar.base.errors import ConfigError
+from drawbar.checkpoint.format import Checkpoint
 from drawbar.checkpoint.retention import Retention
 from drawbar.checkpoint.store import CheckpointStore
 from drawbar.comm.mesh import Mesh
 from drawbar.components.signature import Signature
+from drawbar.config.schema import TrainingConfig
 from drawbar.data.loader import Loader
-from drawbar.data.plan import Planner
+from drawbar.data.plan import Cursor, Planner, place_of
 from drawbar.rundir.directory import RunDirectory
 from drawbar.train.checkpoint_manager import CheckpointManager
 from drawbar.train.evaluation import Evaluator
@@ -30,6 +32,11 @@ from drawbar.train.reporting import Display, Reporter
 from drawbar.train.signals import SignalHandler
 from drawbar.train.updater import Updater
 
+_EPOCH_KEYS = {
+    "num_epochs": "num_train_steps",
+    "eval_every_n_epochs": "eval_every_n",
+    "checkpoint_every_n_epochs": "checkpoint_every_n",
+}
 _log = logging.getLogger("drawbar")
 
 
@@ -54,6 +61,8 @@ def assemble_training(
     training, store, mesh = assembly.training, CheckpointStore(assembly.save_dir), assembly.start_mesh()
     planner = assembly.build_planner(spec.data)
     sets, metrics = assembly.build_validation(spec.validation)
+    if planner.epoch_source is None:
+        _refuse_counting_epochs(training)
     total_steps = count_steps(assembly, mesh, planner)
     sources = [*planner.sources.values(), *(each.data for each in sets.values())]
     fetcher = stack.enter_context(assembly.start_fetcher(mesh, sources))
@@ -70,6 +79,8 @@ def assemble_training(
     stack.callback(optimizers.zero_grad)
 
     job = assembly.build_job("train", runner, fetcher, optimizers=optimizers, total_steps=total_steps, **parts)
+    if planner.epoch_source is None and "on_epoch_end" in job.hooks.implemented:
+        _log.warning("on_epoch_end will not be called. A run has epochs only with a single source that has a length.")
     loader = Loader(planner, fetcher, min(total_steps, stop_after or total_steps))
     updater = Updater(job, optimizers, rule, scaler)
     signature = training_signature(assembly.spec, spec, runner.model, planner, fetcher.workers, total_steps)
@@ -105,17 +116,33 @@ def count_steps(assembly: Assembly, mesh: Mesh, planner: Planner) -> int:
     training = assembly.training
     if training.num_epochs is None:
         return training.num_train_steps or 0
-    (name, source), *others = planner.sources.items()
-    if others or source.length is None:
-        raise ConfigError("needs a single source that has a length. Set num_train_steps.", "training.num_epochs")
+    source = next(iter(planner.sources.values()))
 
-    def position() -> tuple[int, int]:
-        newest = CheckpointStore(assembly.save_dir).newest_committed()
-        return (newest.step, newest.manifest["consumed"].get(name, 0)) if newest else (0, 0)
+    def position() -> dict[str, Any]:
+        if (newest := CheckpointStore(assembly.save_dir).newest_committed()) is None:
+            return Cursor(0, {}).to_state()
+        if source.sampler is None:
+            return Cursor(newest.step, newest.manifest["consumed"]).to_state()
+        return Cursor(0, {}).to_state() if newest.verify(["state"], 0, 1) else saved_state(newest, "data")
 
-    step, consumed = mesh.on_rank_zero(position)
-    left = (training.num_epochs * source.length - consumed) / training.global_batch_size
-    return max(step + math.ceil(round(left, 6)), 1)
+    cursor = Cursor.from_state(mesh.on_rank_zero(position))
+    if source.sampler is None:
+        left = training.num_epochs * (source.length or 0) - cursor.consumed.get(source.name, 0)
+    else:
+        left = source.sampler.items_until(place_of(source, cursor.consumed, cursor.places), training.num_epochs)
+    return max(cursor.step + math.ceil(round(left / planner.items_per_step(source), 6)), 1)
+
+
+def saved_state(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    """One of the states that `assemble_training` names, without reading the others."""
+    section = checkpoint.section("state")
+    return dict(section.read(section.tree[name]))
+
+
+def _refuse_counting_epochs(training: TrainingConfig) -> None:
+    for key, in_steps in _EPOCH_KEYS.items():
+        if getattr(training, key) is not None:
+            raise ConfigError(f"needs a single source that has a length. Set {in_steps}.", f"training.{key}")
 
 
 def _refuse_split_coupled_loss(assembly: Assembly, losses: Mapping[str, Any], rule: object) -> None:

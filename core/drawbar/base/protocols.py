@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -56,6 +56,23 @@ class Source(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+class Sampler(Protocol):
+    """A source's order, as a torch sampler or batch sampler gives it. All ranks draw the same, and Drawbar splits it.
+
+    Each epoch is drawn whole from a copy of the sampler, after the global generators and those among its attributes
+    were seeded for that epoch. Its class gets the source as `dataset` or `data_source`, and the size of a step as
+    `batch_size`, if it has such parameters and the config leaves them out.
+
+    Optional members:
+
+    - `set_epoch(epoch)`: called before each epoch, which counts from 0.
+    - `__len__()`: how many indices or batches an epoch has. `drawbar samples` uses it to reach a far step quickly.
+    """
+
+    def __iter__(self) -> Iterator[int] | Iterator[Sequence[int]]:
+        """One epoch: indices into the source, or a list of them for each step."""
+
+
 class MixerChoice(NamedTuple):
     """A mixer's answer for one step."""
 
@@ -79,6 +96,8 @@ class Mixer(Protocol):
 
     def choose(self, step: int, size: int, carry: Any) -> MixerChoice | None:
         """The sources of the `size` samples of `step`, which counts from 1; `None` if that is not yet decided.
+
+        `size` is `training.global_batch_size`. A step that goes to one source has that source's own size, if any.
 
         The loader asks ahead of training, so this must not change the mixer: what runs on from step to step goes into
         the carry. That is `None` at the first step, and after a change of the mixer or the sources was accepted.

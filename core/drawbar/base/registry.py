@@ -15,6 +15,7 @@ KINDS = {
     "models": "model",
     "losses": "loss",
     "sources": "source",
+    "samplers": "sampler",
     "mixers": "mixer",
     "updates": "update",
     "optimizers": "optimizer",
@@ -35,7 +36,7 @@ FIRST_PARTY = {
         "speed spike_report time_limit watchdog",
         "presets": "basic cluster_speed load_base_model",
     },
-    "data": {"sources": "image_folder tokens"},
+    "data": {"sources": "image_folder tokens", "samplers": "balanced buckets weighted"},
     "diffusion": {
         "losses": "edm rectified_flow",
         "callbacks": "draw_samples frame_loss sigma_loss",

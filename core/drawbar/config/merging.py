@@ -21,7 +21,7 @@ _NAMED_ENTRIES = ("callbacks", "train_data", "validation_data", "inference_data"
 _COMPONENT_PATH = re.compile(
     r"model|loss|update|mixer|optimizer|schedule|backend|precision|predict|optimizer\.groups\.[^.]+\.schedule"
     r"|(frozen|losses|callbacks)\.[^.]+|metrics\.[^.]+\.[^.]+"
-    r"|(train|validation|inference)_data(\.[^.]+)?(\.map|\.collate|\.evaluate)?"
+    r"|(train|validation|inference)_data(\.[^.]+)?(\.map|\.collate|\.sampler|\.evaluate)?"
 )
 
 

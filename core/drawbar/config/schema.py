@@ -14,6 +14,7 @@ from drawbar.config.strict import parameters_of, structure
 
 _POSITIVE = {"lowest": "above 0"}
 _NOT_NEGATIVE = {"lowest": "0"}
+_DEFAULT_INTERVAL = 1000
 
 
 def _check_fields(instance: Any) -> None:
@@ -70,7 +71,7 @@ class TrainingConfig:
     num_epochs: float | None = attrs.field(default=None, metadata=_POSITIVE)
     """The budget in passes over a single source that has a length, rounded up to whole steps."""
     global_batch_size: int = attrs.field(default=64, metadata=_POSITIVE)
-    """Samples a step over all ranks. It need not divide evenly."""
+    """Samples a step over all ranks. It need not divide evenly. A source may set its own."""
     gradient_accumulation: int = attrs.field(default=1, metadata=_POSITIVE)
     """Micro-batches that a rank splits its share of a step into."""
     seed: int = attrs.field(default=0, metadata=_NOT_NEGATIVE)
@@ -89,10 +90,14 @@ class TrainingConfig:
     """What a step that is not finite leads to. Ten skips in a row stop the run."""
     train_log_every_n: int = attrs.field(default=100, metadata=_POSITIVE)
     """Steps between rows of training metrics."""
-    eval_every_n: int = attrs.field(default=1000, metadata=_POSITIVE)
-    """Steps between evaluations."""
-    checkpoint_every_n: int = attrs.field(default=1000, metadata=_POSITIVE)
-    """Steps between checkpoints."""
+    eval_every_n: int | None = attrs.field(default=None, metadata=_POSITIVE)
+    """Steps between evaluations. By default 1000, unless `eval_every_n_epochs` is set."""
+    eval_every_n_epochs: int | None = attrs.field(default=None, metadata=_POSITIVE)
+    """Epochs between evaluations, each at the step in which the epoch ends."""
+    checkpoint_every_n: int | None = attrs.field(default=None, metadata=_POSITIVE)
+    """Steps between checkpoints. By default 1000, unless `checkpoint_every_n_epochs` is set."""
+    checkpoint_every_n_epochs: int | None = attrs.field(default=None, metadata=_POSITIVE)
+    """Epochs between checkpoints, each at the step in which the epoch ends."""
     checkpoint_max_to_keep: int | None = attrs.field(default=None, metadata=_POSITIVE)
     """How many of the newest checkpoints to keep. By default all."""
     keep_best: KeepBest | None = None
@@ -116,6 +121,9 @@ class TrainingConfig:
 
     def __attrs_post_init__(self) -> None:
         _check_fields(self)
+        for key in ("eval_every_n", "checkpoint_every_n"):
+            if getattr(self, key) is None and getattr(self, f"{key}_epochs") is None:
+                object.__setattr__(self, key, _DEFAULT_INTERVAL)
         if self.num_train_steps is not None and self.num_epochs is not None:
             raise ConfigError("cannot be given together with num_train_steps. Set one of them to null.", "num_epochs")
         if self.num_eval_steps == 0:

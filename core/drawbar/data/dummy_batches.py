@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -65,9 +66,8 @@ class DummyBatches:
         self.keep(source, self._read(samples, given).data)
 
     def _candidates(self, source: BoundSource) -> Iterator[BatchPart]:
-        end = min(source.length or 0, _MAX_SEARCHED)
-        for start in range(0, end, _SIZE):
-            yield self._read(span(source, start, min(_SIZE, end - start)), None)
+        for start, count in itertools.islice(source.batches(_SIZE), _MAX_SEARCHED // _SIZE):
+            yield self._read(span(source, start, min(_SIZE, count)), None)
 
     def _read(self, samples: Samples, given: Given | None) -> BatchPart:
         """Leaves a stream's samples fit to be read again, although `map` may work in place."""

@@ -109,10 +109,9 @@ class BatchFetcher:
         if source.iterable:
             yield from itertools.islice(self._stream_pass(source, batch_size, start, accumulate), max_batches)
             return
-        length = source.length or 0
         ahead: deque[tuple[Samples, Pending]] = deque()
-        for first in range(start, length, batch_size)[:max_batches]:
-            samples = span(source, first, min(batch_size, length - first))
+        for first, count in itertools.islice(source.batches(batch_size, start), max_batches):
+            samples = span(source, first, count)
             ahead.append((samples, self.start(samples, None, accumulate)))
             if not self.has_room((len(ahead) - 1) * len(ahead[0][1])):
                 yield self._finish_in_pass(*ahead.popleft())
@@ -154,6 +153,11 @@ class Loader:
         self._unreduced: tuple[Counter[str], Counter[str]] = Counter(), Counter()
         self._warned: set[str] = set()
 
+    def epochs_done(self) -> float | None:
+        """`None` if the run has no epochs."""
+        name = self.planner.epoch_source
+        return None if name is None else self.planner.epochs_done(self.cursor, name)
+
     def next(self) -> Batch:
         given = None
         if self._ahead:
@@ -187,14 +191,16 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         streams = {self.fetcher.sources[path].name: stream.state_dict() for path, stream in self._streams.items()}
         return {
-            **self.cursor._asdict(),
+            **self.cursor.to_state(),
             "dropped": dict(self.dropped),
             "unread": dict(self._unread),
             "streams": streams,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.cursor = Cursor(state["step"], state["consumed"], state["carry"])
+        self.cursor = Cursor.from_state(state)
+        if "steps" not in state:  # release 1 did not count them
+            self.cursor = self.cursor._replace(steps=self.planner.steps_for(self.cursor.consumed))
         self.dropped, self._unread = Counter(state["dropped"]), Counter(state["unread"])
         self._ahead.clear()
         for path, stream in self._streams.items():

@@ -12,6 +12,7 @@ from drawbar.base.errors import ConfigError, DrawbarError
 from drawbar.base.naming import name_of
 from drawbar.base.protocols import Mixer
 from drawbar.data.order import Indices
+from drawbar.data.sampler import Place
 from drawbar.data.source import BoundSource
 
 
@@ -21,6 +22,19 @@ class Cursor(NamedTuple):
     step: int
     consumed: Mapping[str, int]
     carry: Any = None
+    steps: Mapping[str, int] = {}
+    """The whole steps that a mixer gave each source."""
+    places: Mapping[str, Place] = {}
+    """Of the sources that have a sampler."""
+
+    def to_state(self) -> dict[str, Any]:
+        places = {name: list(place) for name, place in self.places.items()}
+        return self._asdict() | {"steps": dict(self.steps), "places": places}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Cursor:
+        places = {name: Place(*place) for name, place in state.get("places", {}).items()}
+        return cls(state["step"], state["consumed"], state["carry"], state.get("steps", {}), places)
 
 
 class Samples(NamedTuple):
@@ -48,42 +62,108 @@ class Planner:
         self.sources, self.mixer, self.batch_size = sources, mixer, batch_size
         self._first = next(iter(sources))
         self._collates = {name: name_of(source.collate) for name, source in sources.items()}
+        self.epoch_source = self._first if len(sources) == 1 and sources[self._first].length else None
+        """The source whose epochs are the run's. A run has epochs only with a single source that has a length."""
+        if any(map(self._sets_own_size, sources.values())) and not self.draws_whole_steps():
+            self._check_mixable(list(sources))
 
     def plan(self, cursor: Cursor) -> tuple[Samples, Cursor] | None:
         """The next step's samples and the cursor after it; `None` if the mixer has not decided yet."""
-        if (chosen := self._choose(cursor)) is None:
+        if (choice := self._choose(cursor)) is None:
             return None
-        names, after = chosen
+        names, carry = choice
+        consumed, places = dict(cursor.consumed), dict(cursor.places)
         if isinstance(names, str):
-            return span(self.sources[names], cursor.consumed.get(names, 0), self.batch_size), after
-        self._check_collate(names)
+            source = self.sources[names]
+            samples = Samples(source.path, *self._take(source, self.items_per_step(source), consumed, places))
+            steps = cursor.steps if self.mixer is None else _added(cursor.steps, {names: 1})
+            return samples, Cursor(cursor.step + 1, consumed, carry, steps, places)
+        self._check_mixable(names)
         by_slot = np.array(names)
         positions, indices = np.empty((2, self.batch_size), np.int64)
-        for name in set(names):
+        for name in dict.fromkeys(names):
             slots = np.flatnonzero(by_slot == name)
-            positions[slots], indices[slots] = self.sources[name].span(cursor.consumed.get(name, 0), len(slots))
-        return Samples([self.sources[name].path for name in names], positions, indices), after
+            positions[slots], indices[slots] = self._take(self.sources[name], len(slots), consumed, places)
+        samples = Samples([self.sources[name].path for name in names], positions, indices)
+        return samples, Cursor(cursor.step + 1, consumed, carry, cursor.steps, places)
 
     def advance(self, cursor: Cursor, step: int) -> Cursor | None:
         """The cursor after `step`, from an earlier one."""
+        if (tallied := self._tally(cursor, step)) is None:
+            return None
+        counts, carry = tallied
+        consumed, places = dict(cursor.consumed), dict(cursor.places)
+        for name, count in counts.items():
+            source = self.sources[name]
+            skipped = count * self.items_per_step(source) // self.batch_size if self._sets_own_size(source) else count
+            if source.sampler is not None:
+                skipped, places[name] = source.sampler.skip(place_of(source, cursor.consumed, places), skipped)
+            consumed[name] = consumed.get(name, 0) + skipped
+        return Cursor(step, consumed, carry, _added(cursor.steps, self.steps_for(counts)), places)
+
+    def items_per_step(self, source: BoundSource) -> int:
+        """What a whole step takes from a source: that many samples, or one batch of its batch sampler."""
+        return 1 if source.has_batch_sampler else source.batch_size or self.batch_size
+
+    def epochs_done(self, cursor: Cursor, name: str) -> float:
+        """Of a source that has a length."""
+        source = self.sources[name]
+        if source.sampler is None:
+            return cursor.consumed.get(name, 0) / (source.length or 1)
+        epoch, offset, items = place_of(source, cursor.consumed, cursor.places)
+        return epoch + offset / items
+
+    def draws_whole_steps(self) -> bool:
+        choice = self._choose(Cursor(0, {}))
+        return choice is None or isinstance(choice[0], str)
+
+    def steps_for(self, samples: Mapping[str, int]) -> dict[str, int]:
+        """The steps of the default size that a mixer gave each source, if it draws whole ones."""
+        if self.mixer is None or not self.draws_whole_steps():
+            return {}
+        return {name: count // self.batch_size for name, count in samples.items()}
+
+    def _take(
+        self, source: BoundSource, items: int, consumed: dict[str, int], places: dict[str, Place]
+    ) -> tuple[Indices, Indices]:
+        """The next positions and indices of a source. Moves `consumed` and `places` past them."""
+        start = consumed.get(source.name, 0)
+        if source.sampler is None:
+            positions, indices = source.span(start, items)
+        else:
+            indices, places[source.name] = source.sampler.take(place_of(source, consumed, places), items)
+            positions = np.arange(start, start + len(indices), dtype=np.int64)
+        consumed[source.name] = start + len(indices)
+        return positions, indices
+
+    def _tally(self, cursor: Cursor, step: int) -> tuple[dict[str, int], Any] | None:
+        """Each source's samples up to `step` if all steps had the default size, and the last carry."""
+        steps = range(cursor.step + 1, step + 1)
         if self.mixer is None:
-            return self._unmixed(cursor, step)
-        if hasattr(self.mixer, "tally") and cursor.step < step:
-            if (tallied := self.mixer.tally(range(cursor.step + 1, step + 1), self.batch_size, cursor.carry)) is None:
+            return {self._first: len(steps) * self.batch_size}, None
+        if hasattr(self.mixer, "tally") and steps:
+            tallied = self.mixer.tally(steps, self.batch_size, cursor.carry)
+            return None if tallied is None else (_added({}, tallied[0]), tallied[1])
+        counts: Counter[str] = Counter()
+        for number in steps:
+            if (choice := self._choose(cursor)) is None:
                 return None
-            return Cursor(step, _added(cursor.consumed, tallied[0]), tallied[1])
-        while cursor.step < step:
-            if (chosen := self._choose(cursor)) is None:
-                return None
-            cursor = chosen[1]
-        return cursor
+            counts.update({choice[0]: self.batch_size} if isinstance(choice[0], str) else choice[0])
+            cursor = Cursor(number, {}, choice[1])
+        return counts, cursor.carry
 
-    def _unmixed(self, cursor: Cursor, step: int) -> Cursor:
-        return Cursor(step, {self._first: cursor.consumed.get(self._first, 0) + (step - cursor.step) * self.batch_size})
+    def _sets_own_size(self, source: BoundSource) -> bool:
+        return source.has_batch_sampler or source.batch_size not in (None, self.batch_size)
 
-    def _check_collate(self, names: Sequence[str]) -> None:
-        """Otherwise whichever sample came first in a micro-batch would pick the function."""
-        for name in dict.fromkeys(names):
+    def _check_mixable(self, names: Sequence[str]) -> None:
+        distinct = dict.fromkeys(names)
+        for source in filter(self._sets_own_size, map(self.sources.__getitem__, distinct)):
+            raise ConfigError(
+                f"sets the size of whole steps, but the mixer {name_of(self.mixer)} mixes sources within a step. "
+                "Remove it, or mix per step.",
+                f"{source.path}.{'sampler' if source.has_batch_sampler else 'global_batch_size'}",
+            )
+        for name in distinct:  # otherwise whichever sample came first in a micro-batch would pick the function
             if self._collates[name] != self._collates[names[0]]:
                 raise ConfigError(
                     f"differs from that of train_data.{names[0]}, but the mixer puts both in one batch. "
@@ -91,24 +171,29 @@ class Planner:
                     f"train_data.{name}.collate",
                 )
 
-    def _choose(self, cursor: Cursor) -> tuple[str | Sequence[str], Cursor] | None:
+    def _choose(self, cursor: Cursor) -> tuple[str | Sequence[str], Any] | None:
+        """The next step's source, or one for each of its samples, and the mixer's carry."""
         step = cursor.step + 1
         if self.mixer is None:
-            return self._first, self._unmixed(cursor, step)
+            return self._first, None
         if (choice := self.mixer.choose(step, self.batch_size, cursor.carry)) is None:
             return None
         names = choice.sources
         if not isinstance(names, str) and len(names) != self.batch_size:
             raise DrawbarError(f"the mixer chose {len(names)} sources for the {self.batch_size} samples of step {step}")
-        counts = {names: self.batch_size} if isinstance(names, str) else Counter(names)
-        for name in counts:
+        for name in [names] if isinstance(names, str) else dict.fromkeys(names):
             if name not in self.sources:
                 raise DrawbarError(f"the mixer chose '{name}' for step {step}, which is not in train_data")
-        return names, Cursor(step, _added(cursor.consumed, counts), choice.carry)
+        return names, choice.carry
 
 
-def _added(consumed: Mapping[str, int], counts: Mapping[str, int]) -> dict[str, int]:
-    return {**consumed, **{name: consumed.get(name, 0) + count for name, count in counts.items() if count}}
+def _added(totals: Mapping[str, int], counts: Mapping[str, int]) -> dict[str, int]:
+    return {**totals, **{name: totals.get(name, 0) + count for name, count in counts.items() if count}}
+
+
+def place_of(source: BoundSource, consumed: Mapping[str, int], places: Mapping[str, Place]) -> Place:
+    """A sampler that is added to a run starts the epoch that the source was in."""
+    return places.get(source.name) or Place(consumed.get(source.name, 0) // (source.length or 1))
 
 
 def span(source: BoundSource, start: int, count: int) -> Samples:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import attrs
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from drawbar.base.errors import ConfigError
 from drawbar.base.rng import derive_seed
 from drawbar.data.order import Indices, permute
+from drawbar.data.sampler import SamplerOrder
 
 _ORDER_CHUNK = 8192
 _EPOCHS_A_CHUNK = 8  # a source with an order of its own is asked once for each
@@ -28,6 +29,10 @@ class Data:
     """By default, training data is shuffled and other data is not."""
     weights: str | None = attrs.field(default=None, kw_only=True)
     """For a validation set: the named weights to score, such as "ema"."""
+    sampler: Any = attrs.field(default=None, kw_only=True)
+    """In place of `shuffle`: a name, or a torch sampler or batch sampler."""
+    global_batch_size: int | None = attrs.field(default=None, kw_only=True)
+    """Of this source's steps, or this validation set's batches. By default `training.global_batch_size`."""
 
 
 class BoundSource:
@@ -43,6 +48,12 @@ class BoundSource:
         self.shuffle = training and not self.iterable if data.shuffle is None else data.shuffle
         if self.length == 0:
             raise ConfigError("has no samples", path)
+        self.batch_size = data.global_batch_size
+        self.sampler: SamplerOrder | None = None
+        if data.sampler is not None:
+            if self.iterable or self.length is None:
+                raise ConfigError("needs a source with __len__ and __getitem__, not an iterable", f"{path}.sampler")
+            self.sampler, self.shuffle = SamplerOrder(data.sampler, self.length, self.seed, f"{path}.sampler"), False
         if self.shuffle and self.iterable:
             raise ConfigError("an iterable source cannot be shuffled; it sets its own order", f"{path}.shuffle")
         self.read_draws = _draws(self.dataset) and not self.iterable
@@ -55,8 +66,34 @@ class BoundSource:
         self._chunk_start = 0
         self._positions = self._indices = np.empty(0, np.int64)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "sampler": None}  # a spawned worker is sent indices, and a sampler may not pickle
+
+    @property
+    def has_batch_sampler(self) -> bool:
+        return self.sampler is not None and self.sampler.batched
+
+    def order_settings(self) -> dict[str, int | str]:
+        """For signatures and checks between ranks, by the end of their key. Only what is set comes."""
+        settings: dict[str, int | str] = {}
+        if self.batch_size is not None:
+            settings[".global_batch_size"] = self.batch_size
+        if self.sampler is not None:
+            settings[".sampler (first epoch)"] = self.sampler.first.digest()
+        return settings
+
+    def batches(self, size: int, start: int = 0) -> Iterator[tuple[int, int]]:
+        """The first position and the size of each batch of the first epoch. A batch sampler sets its own."""
+        if self.sampler is not None and (edges := self.sampler.first.edges) is not None:
+            return zip(edges[:-1].tolist(), np.diff(edges).tolist(), strict=True)
+        end = len(self.sampler.first.indices) if self.sampler else self.length or 0
+        return ((first, min(size, end - first)) for first in range(start, end, size))
+
     def span(self, start: int, count: int) -> tuple[Indices, Indices]:
-        """`count` positions from `start`, and the samples at them. An iterable's samples are known by position."""
+        """`count` positions from `start`, and the samples at them. An iterable's samples are known by position.
+
+        Of a sampler this reaches the first epoch only, since its epochs may differ in length.
+        """
         offset = start - self._chunk_start
         if offset < 0 or offset + count > len(self._indices):
             positions = np.arange(start, start + max(count, self._chunk_size), dtype=np.int64)
@@ -73,6 +110,8 @@ class BoundSource:
     def _order(self, positions: Indices) -> Indices:
         if self.iterable or self.length is None:
             return positions
+        if self.sampler is not None:
+            return self.sampler.first.indices.take(positions, mode="wrap")
         epochs, offsets = np.divmod(positions, self.length)
         if not self.shuffle:
             return np.asarray(offsets)

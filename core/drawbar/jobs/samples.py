@@ -7,12 +7,13 @@ from typing import Any
 
 from drawbar.assembly.builder import Assembly
 from drawbar.assembly.specs import TrainDataSpec, train_data_spec
+from drawbar.assembly.training import saved_state
 from drawbar.base.errors import ConfigError
 from drawbar.checkpoint.format import Checkpoint
 from drawbar.checkpoint.store import CheckpointStore
 from drawbar.components.signature import Signature
 from drawbar.components.state import ComponentStates, without_changed
-from drawbar.data.plan import Cursor, Planner
+from drawbar.data.plan import Cursor, Planner, place_of
 from drawbar.rundir.metrics_log import read_rows
 
 _MIXTURE_KEYS = ("mixer", "train_data")
@@ -27,11 +28,16 @@ def samples_of(assembly: Assembly, step: int) -> list[dict[str, Any]]:
     if cursor is None or (planned := planner.plan(cursor)) is None:
         raise ConfigError(f"has not decided on step {step} yet. It depends on how training goes until then.", "mixer")
     sources = {source.path: source for source in planner.sources.values()}
-    rows = []
+    rows, places = [], dict(cursor.places)
     for path, position, index in planned[0].rows():
         source, row = sources[path], {"step": step, "source": sources[path].name, "position": position}
+        epoch = position // (source.length or 1)
+        if source.sampler is not None:
+            epoch = (place := place_of(source, cursor.consumed, places)).epoch
+            if not source.has_batch_sampler:
+                places[source.name] = source.sampler.take(place, 1)[1]
         if not source.iterable:
-            row |= {"epoch": position // (source.length or 1), "index": index, "key": source.key(index)}
+            row |= {"epoch": epoch, "index": index, "key": source.key(index)}
         rows.append(row)
     return rows
 
@@ -44,7 +50,7 @@ def _start(assembly: Assembly, spec: TrainDataSpec, planner: Planner, step: int)
         if pending := _changed_since(checkpoints[-1], assembly, spec, planner):
             _log.warning("The run has another %s. These samples are what the present config would give.", pending[0])
         if spec.mixer:
-            saved = without_changed(_saved(checkpoints[-1], "components"), pending)
+            saved = without_changed(saved_state(checkpoints[-1], "components"), pending)
             ComponentStates([assembly.components["mixer"]]).load_state_dict(saved)
     since = earlier[-1].step if earlier else 0
     accepted = [row for row in read_rows(assembly.save_dir / "changes.jsonl") if row["key"].startswith(_ORDER_KEYS)]
@@ -54,18 +60,13 @@ def _start(assembly: Assembly, spec: TrainDataSpec, planner: Planner, step: int)
         )
     if not earlier:
         return Cursor(0, {})
-    data = _saved(earlier[-1], "data")
+    cursor = Cursor.from_state(saved_state(earlier[-1], "data"))
     changed = [
         *_changed_since(earlier[-1], assembly, spec, planner),
         *(row["key"] for row in accepted if row["step"] == since + 1),
     ]
     restarted = any(key.startswith(_MIXTURE_KEYS) for key in changed)
-    return Cursor(data["step"], data["consumed"], None if restarted else data["carry"])
-
-
-def _saved(checkpoint: Checkpoint, name: str) -> Any:
-    section = checkpoint.section("state")
-    return section.read(section.tree[name])
+    return cursor._replace(carry=None) if restarted else cursor
 
 
 def _changed_since(checkpoint: Checkpoint, assembly: Assembly, spec: TrainDataSpec, planner: Planner) -> list[str]:
@@ -75,7 +76,10 @@ def _changed_since(checkpoint: Checkpoint, assembly: Assembly, spec: TrainDataSp
         signature.add_component(spec.mixer)
     for name, source in planner.sources.items():
         signature.add(f"train_data.{name} (samples)", source.length)
+        for suffix, value in source.order_settings().items():
+            signature.add(f"train_data.{name}{suffix}", value)
     for key in ("seed", "global_batch_size"):
         signature.add(f"training.{key}", getattr(assembly.training, key))
     keys = [change.key for change in signature.changes_from(checkpoint.manifest["signature"])]
-    return [key for key in keys if key in signature.values or key.startswith("mixer") or key.endswith(" (samples)")]
+    of_sources = [key for key in keys if key.endswith((" (samples)", " (first epoch)"))]
+    return [key for key in keys if key in signature.values or key.startswith("mixer") or key in of_sources]

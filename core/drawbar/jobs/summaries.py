@@ -38,12 +38,15 @@ def opening(assembly: Assembly, loop: Loop) -> Lines:
             if len(loop.optimizers.param_groups) > 1:
                 parts.append(f"{sum(p.numel() for p in group['params']):,} parameters")
             yield "optimizer" if name == DEFAULT_GROUP else f"group {name}", ", ".join(parts)
-    for name, source in loop.loader.planner.sources.items():
-        steps = counted(max(round((source.length or 0) / training.global_batch_size), 1), "step")
+    planner = loop.loader.planner
+    for name, source in planner.sources.items():
+        items = source.sampler.first.items if source.sampler else source.length or 0
+        steps = counted(max(round(items / planner.items_per_step(source)), 1), "step")
         yield f"train {name}", f"{_samples(source)}, {steps} an epoch" if source.length else _samples(source)
     for name, (data, _) in loop.evaluator.sets.items():
         yield f"validation {name}", _samples(data) if isinstance(data, BoundSource) else name_of(data)
-    budget = f"{counted(loop.job.total_steps or 0, 'step')} of {counted(training.global_batch_size, 'sample')}"
+    sizes = [size for each in planner.sources.values() for size in _own_sizes(each) or [planner.batch_size]]
+    budget = f"{counted(loop.job.total_steps or 0, 'step')} of {_size_range(sizes)}"
     parts_of_step = training.gradient_accumulation
     yield "budget", f"{budget} in {parts_of_step} micro-batches" if parts_of_step > 1 else budget
     yield "device", ", ".join(_hardware(assembly, loop))
@@ -90,4 +93,18 @@ def _parameters(model: nn.Module) -> str:
 
 
 def _samples(source: BoundSource) -> str:
-    return "iterable" if source.length is None else counted(source.length, "sample")
+    text = "iterable" if source.length is None else counted(source.length, "sample")
+    if source.sampler is not None and (drawn := len(source.sampler.first.indices)) != source.length:
+        text += f", {drawn:,} drawn an epoch"
+    return f"{text}, batches of {_size_range(sizes)}" if (sizes := _own_sizes(source)) else text
+
+
+def _own_sizes(source: BoundSource) -> list[int]:
+    if source.has_batch_sampler:
+        return [size for _, size in source.batches(1)]
+    return [source.batch_size] if source.batch_size else []
+
+
+def _size_range(sizes: list[int]) -> str:
+    largest = counted(max(sizes), "sample")
+    return largest if min(sizes) == max(sizes) else f"{min(sizes):,} to {largest}"

@@ -39,6 +39,10 @@ _SOURCE_KEYS = {
     "collate": _key("From a list of samples to a batch.", ref("function")),
     "shuffle": _key("By default on for training, and off otherwise.", {"type": "boolean"}),
 }
+_ORDER_KEYS = {
+    "sampler": _key("In place of `shuffle`: which samples come, and in what order.", ref("samplers")),
+    "global_batch_size": _key("By default `training.global_batch_size`.", {"type": "integer", "minimum": 1}),
+}
 _VALIDATION_KEYS = {
     "weights": _key("Named weights to evaluate, such as `ema`.", {"type": "string"}),
     "evaluate": _key("In place of a source: a function from the model to metrics.", ref("function")),
@@ -64,8 +68,9 @@ _OUTPUT_KEYS = {
 _PLACES: dict[str, tuple[str, Schema]] = {
     **{kind: (kind, {}) for kind in KINDS if kind not in ("presets", "commands")},
     "function": ("", {}),
-    "sources": ("sources", _SOURCE_KEYS),
-    "validation_sets": ("sources", _SOURCE_KEYS | _VALIDATION_KEYS),
+    "sources": ("sources", _SOURCE_KEYS | _ORDER_KEYS),
+    "inference_sources": ("sources", _SOURCE_KEYS),
+    "validation_sets": ("sources", _SOURCE_KEYS | _ORDER_KEYS | _VALIDATION_KEYS),
     "optimizers": ("optimizers", _OPTIMIZER_KEYS),
     "groups": ("optimizers", _GROUP_KEYS),
     "writers": ("writers", _OUTPUT_KEYS),
@@ -125,7 +130,7 @@ def _top_level(named: Mapping[str, Mapping[str, Any]]) -> Schema:
         "callbacks": any_of(
             _named_by_key("callbacks", named["callbacks"]), {"type": "array", "items": ref("callbacks")}
         ),
-        "inference_data": _data("sources"),
+        "inference_data": _data("inference_sources"),
         "predict": ref("function"),
         "output": any_of({"type": "string"}, {"type": "object", "allOf": [ref("writers")]}),
     }
@@ -137,10 +142,13 @@ def _of_a_whole_file(named: Mapping[str, Mapping[str, Any]]) -> Schema:
         kind: {"properties": {name: {} for name in named[kind]}, "additionalProperties": with_use}
         for kind in ("callbacks", "metrics")
     }
-    sources = {"if": with_use, "else": {"additionalProperties": any_of(ref("sources"), _NULL) | with_use}}
+    sources = {
+        key: {"if": with_use, "else": {"additionalProperties": any_of(ref(place), _NULL) | with_use}}
+        for key, place in (("train_data", "sources"), ("inference_data", "inference_sources"))
+    }
     return {
         **dict.fromkeys(["model", "loss", "update", "mixer", "schedule", "backend", "precision", "predict"], with_use),
-        **dict.fromkeys(["train_data", "inference_data"], sources),
+        **sources,
         "optimizer": {"if": with_use, "else": ref("optimizers.adamw")} if "adamw" in named["optimizers"] else {},
         "callbacks": keyed["callbacks"],
         "metrics": {"additionalProperties": keyed["metrics"]},

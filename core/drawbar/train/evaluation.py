@@ -76,7 +76,8 @@ class Evaluator:
         for metric in self.metrics.values():
             metric.instance.reset()
         whole = getattr(self._runner.losses[MAIN_LOSS], "couples_samples", False)
-        batches = self._job.fetcher.one_pass(source, training.global_batch_size, max_batches, accumulate=not whole)
+        size = source.batch_size or training.global_batch_size
+        batches = self._job.fetcher.one_pass(source, size, max_batches, accumulate=not whole)
         for done, batch in enumerate(batches):
             stop, late = mesh.backend.agree([should_stop(), done > 0 and time.monotonic() > deadline])
             if stop:

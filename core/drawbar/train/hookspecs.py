@@ -58,6 +58,14 @@ def on_step_end(run: Run) -> None:
 
 
 @hookspec
+def on_epoch_end(run: Run, epoch: int) -> None:
+    """After `on_step_end` of the step that took an epoch's last sample, before that step's evaluation and checkpoint.
+
+    `epoch` counts the epochs done, from 1. A run has epochs only with a single source that has a length.
+    """
+
+
+@hookspec
 def on_eval_start(run: Run, name: str) -> None:
     """Before the validation set `name`."""
 

@@ -49,7 +49,7 @@ class Loop:
     def run(self) -> int:
         """Train until the run is finished or interrupted. Returns the number of the signal that ended it, or 0."""
         job = self.job
-        job.progress.finished = False
+        job.progress.finished, job.progress.epochs = False, self.loader.epochs_done()
         try:
             job.hooks.call("on_train_start", run=job.run)
             self.checkpoints.begin()
@@ -93,8 +93,12 @@ class Loop:
         end = perf_counter()
         progress.step, progress.rows = progress.step + 1, {}
         progress.timings = Timings(end - start, data_wait, end - began)
+        if (epochs := self.loader.epochs_done()) is not None:
+            progress.set_epochs(epochs)
         if "on_step_end" in job.hooks.implemented:
             job.hooks.call("on_step_end", run=job.run)
+        for epoch in progress.ended_epochs:
+            job.hooks.call("on_epoch_end", run=job.run, epoch=epoch)
         # The host runs ahead of a device. If it is about to wait anyway, that wait belongs to the steps' time.
         if isinstance(progress.outcome.loss, Tensor) and (self._pending_rows() or self._checkpoint_is_due()):
             torch.get_device_module(job.runner.mesh.device).synchronize()
@@ -117,7 +121,7 @@ class Loop:
         """The rows that this step has yet to log: "train", and "eval/NAME" for each validation set."""
         progress, training, last = self.job.progress, self.job.config.training, self._budget_is_spent()
         due = ["train"] if last or progress.step % training.train_log_every_n == 0 else []
-        if last or progress.step % training.eval_every_n == 0:
+        if last or progress.is_at_interval(training.eval_every_n, training.eval_every_n_epochs):
             due += [f"eval/{name}" for name in self.evaluator.sets]
         return [kind for kind in due if kind not in progress.rows] if due else due
 
@@ -172,7 +176,8 @@ class Loop:
         return flags
 
     def _checkpoint_is_due(self) -> bool:
-        return self.job.progress.step % self.job.config.training.checkpoint_every_n == 0
+        training = self.job.config.training
+        return self.job.progress.is_at_interval(training.checkpoint_every_n, training.checkpoint_every_n_epochs)
 
     def _budget_is_spent(self) -> bool:
         return self.job.progress.has_spent(self.job.total_steps or 0)

@@ -43,6 +43,10 @@ class Progress:
     """Only the job's loop writes this."""
 
     step: int = 0
+    epochs: float | None = None
+    """How many are done; `None` if the run has no epochs."""
+    ended_epochs: range = range(0)
+    """Those that ended in the current step, counted from 1."""
     resumed: bool = False
     finished: bool = False
     cut_short_of: int | None = None
@@ -57,6 +61,14 @@ class Progress:
     def has_spent(self, budget: int) -> bool:
         return self.step >= budget or self.cut_short_of == budget
 
+    def set_epochs(self, done: float) -> None:
+        self.epochs, self.ended_epochs = done, range(int(self.epochs or 0) + 1, int(done) + 1)
+
+    def is_at_interval(self, steps: int | None, epochs: int | None) -> bool:
+        if steps and self.step % steps == 0:
+            return True
+        return epochs is not None and any(epoch % epochs == 0 for epoch in self.ended_epochs)
+
     def add_row(self, kind: str, row: Mapping[str, float]) -> None:
         self.rows[kind] = dict(row)
         self.latest = {**{k: v for k, v in self.latest.items() if not k.startswith(f"{kind}/")}, **row}
@@ -68,11 +80,13 @@ class Progress:
         return {name: value for row in complete for name, value in row.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAVED}
+        ended = [self.ended_epochs.start, self.ended_epochs.stop]
+        return {name: getattr(self, name) for name in _SAVED} | {"ended_epochs": ended}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in ("step", *_SAVED):
             setattr(self, name, state[name])
+        self.ended_epochs = range(*state.get("ended_epochs", [0]))
         self.resumed, self.timings = True, Timings(elapsed=state["elapsed"])
 
 

@@ -24,7 +24,7 @@ _log = logging.getLogger("drawbar")
 
 
 class Display(Protocol):
-    def step_done(self, step: int, outcome: StepOutcome | None) -> None: ...
+    def step_done(self, step: int, outcome: StepOutcome | None, epochs: float | None) -> None: ...
 
     def row(self, step: int, kind: str, row: Mapping[str, float]) -> None: ...
 
@@ -42,7 +42,7 @@ class Reporter:
         job, samples = self.job, sum([part.size for part in batch.parts], 0.0)
         job.accumulator.add("train/steps_per_second", 1.0, seconds)
         job.accumulator.add("train/samples_per_second", samples, seconds / job.runner.mesh.data_size)
-        self.display.step_done(job.progress.step, job.progress.outcome)
+        self.display.step_done(job.progress.step, job.progress.outcome, job.progress.epochs)
 
     def training_row(self) -> dict[str, float]:
         """Close the logging window."""
@@ -77,9 +77,11 @@ class Reporter:
             counts["train/dropped_samples"] = float(loader.dropped.total())
         for name, source in loader.planner.sources.items():
             prefix = "train/" if loader.planner.mixer is None else f"train/source/{name}/"
-            counts[f"{prefix}samples"] = consumed = float(loader.cursor.consumed.get(name, 0))
+            counts[f"{prefix}samples"] = float(loader.cursor.consumed.get(name, 0))
+            if loader.cursor.steps:
+                counts[f"{prefix}steps"] = float(loader.cursor.steps.get(name, 0))
             if source.length:
-                counts[f"{prefix}epochs"] = consumed / source.length
+                counts[f"{prefix}epochs"] = loader.planner.epochs_done(loader.cursor, name)
         return counts
 
 

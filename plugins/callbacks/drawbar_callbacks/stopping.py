@@ -74,9 +74,9 @@ class EarlyStop:
         self._evaluated |= any(name.startswith("eval/") for name in metrics)
         timed_out = any(name.startswith("eval/") and name.endswith("/incomplete") for name in metrics)
         # A last row that is off the schedule must not count: with a raised budget, an unbroken run would not have it.
-        training = run.config.training
-        interval = training.eval_every_n if self.metric.startswith("eval/") else training.train_log_every_n
-        if self.metric not in metrics or timed_out or (step == run.total_steps and step % interval):
+        is_log_step = step % run.config.training.train_log_every_n == 0
+        scheduled = run.is_eval_step if self.metric.startswith("eval/") else is_log_step
+        if self.metric not in metrics or timed_out or (step == run.total_steps and not scheduled):
             return
         if self._improves(value := metrics[self.metric]):
             self._best, self._best_step, self._waited = value, step, 0

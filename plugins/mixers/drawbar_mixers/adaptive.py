@@ -76,7 +76,7 @@ class Adaptive(Proportional):
     @drawbar.hookimpl
     def on_eval(self, run: drawbar.Run, name: str, metrics: Mapping[str, float]) -> None:
         # A run's closing evaluation must not count: with a raised budget, it would differ from an unbroken run.
-        if run.mode != "train" or run.step % run.config.training.eval_every_n:
+        if run.mode != "train" or not run.is_eval_step:
             return
         for source in (source for source, scored_by in self._sets().items() if scored_by == name):
             if (score := self._score(name, metrics)) is not None:
