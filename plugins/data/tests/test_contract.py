@@ -9,7 +9,7 @@ from drawbar import testing
 
 
 def test_no_component_is_left_out():
-    assert_offers_only("drawbar-data", sources=["image_folder", "tokens"])
+    assert_offers_only("drawbar-data", sources=["image_folder", "tokens"], samplers=["balanced", "buckets", "weighted"])
 
 
 @pytest.mark.slow
@@ -25,3 +25,15 @@ def test_tokens():
     np.arange(100, dtype=np.uint16).tofile("a.bin")
     np.save("b.npy", np.arange(100, 170))
     testing.check_source({"use": "tokens", "path": ["a.bin", "b.npy"], "sequence_length": 8})
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        {"use": "weighted", "weights": list(range(40))},
+        {"use": "balanced", "key": [number % 7 // 5 for number in range(40)]},
+        pytest.param({"use": "buckets", "key": [*"abc"] * 13 + ["d"], "batch_sizes": {"a": 5}}, marks=pytest.mark.slow),
+    ],
+)
+def test_samplers(sampler):
+    testing.check_sampler(sampler, ranks=2 if sampler["use"] == "buckets" else 1)
