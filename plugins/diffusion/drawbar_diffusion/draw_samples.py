@@ -182,9 +182,10 @@ class DrawSamples(Preview):
         sums = map(sum, zip(*(drawing["errors"] for drawing in drawings), strict=True))
         errors = [total / frames if frames else math.nan for total in sums]
         titles, rows = self.titles(errors), [row for drawing in drawings for row in drawing["rows"]]
-        run.publish(drawbar.Image(name, grid.as_image(titles, rows, self.frames_shown)))
+        labels = [label for drawing in drawings for label in drawing["labels"]]
+        run.publish(drawbar.Image(name, grid.as_image(titles, labels, rows, self.frames_shown)))
         if kind == "clips":
-            run.publish(drawbar.Video(f"{self._prefix}/video", grid.as_video(titles, rows), self.fps))
+            run.publish(drawbar.Video(f"{self._prefix}/video", grid.as_video(titles, labels, rows), self.fps))
         if self.x0 and frames:
             run.publish(drawbar.Table(f"{name}_error", ["sigma", "mse"], list(zip(self.sigmas, errors, strict=True))))
             for sigma, error in zip(self.sigmas, errors, strict=True):
@@ -192,7 +193,7 @@ class DrawSamples(Preview):
 
 
 def _evaluates(run: drawbar.Run) -> bool:
-    return run.step % run.config.training.eval_every_n == 0 or run.step == run.total_steps
+    return run.is_eval_step or run.step == run.total_steps
 
 
 def _check_name(name: str | None, section: Any, key: str) -> None:

@@ -1,4 +1,4 @@
-"""Lays out clips in rows and titled columns. A cell is bytes of [frames, height, width, 3]."""
+"""Lays out clips in labelled rows and titled columns. A cell is bytes of [frames, height, width, 3]."""
 
 from __future__ import annotations
 
@@ -35,14 +35,15 @@ def to_cells(values: Tensor, frame_dim: int | None, value_range: tuple[float, fl
     return cells
 
 
-def as_video(titles: Sequence[str], rows: Sequence[Row]) -> NDArray[np.uint8]:
+def as_video(titles: Sequence[str], labels: Sequence[str], rows: Sequence[Row]) -> NDArray[np.uint8]:
     """A clip that ends early holds its last frame."""
-    return _laid_out(titles, [[_enlarged(cell) for cell in row] for row in rows])
+    return _laid_out(titles, labels, [[_enlarged(cell) for cell in row] for row in rows])
 
 
-def as_image(titles: Sequence[str], rows: Sequence[Row], most_frames: int) -> NDArray[np.uint8]:
+def as_image(titles: Sequence[str], labels: Sequence[str], rows: Sequence[Row], most_frames: int) -> NDArray[np.uint8]:
     """Each clip as a strip of evenly spaced frames."""
-    image: NDArray[np.uint8] = _laid_out(titles, [[_strip(cell, most_frames) for cell in row] for row in rows])[0]
+    strips = [[_strip(cell, most_frames) for cell in row] for row in rows]
+    image: NDArray[np.uint8] = _laid_out(titles, labels, strips)[0]
     return image
 
 
@@ -57,10 +58,12 @@ def _strip(cell: Tensor, most_frames: int) -> Tensor:
     return torch.cat(list(spaced), dim=1)[None, :, :-_FRAME_GAP]
 
 
-def _laid_out(titles: Sequence[str], rows: Sequence[Row]) -> NDArray[np.uint8]:
-    height = max(cell.shape[1] for row in rows for cell in row)
-    labels = [_label(title, max(12, height // 16)) for title in titles]
-    table = [labels, *rows]
+def _laid_out(titles: Sequence[str], labels: Sequence[str], rows: Sequence[Row]) -> NDArray[np.uint8]:
+    font_size = max(12, max(cell.shape[1] for row in rows for cell in row) // 16)
+    if any(labels):
+        titles = ["", *titles]
+        rows = [[_label(label, font_size), *row] for label, row in zip(labels, rows, strict=True)]
+    table = [[_label(title, font_size) for title in titles], *rows]
     lefts = np.cumsum([_GAP, *(max(cell.shape[2] for cell in column) + _GAP for column in zip(*table, strict=True))])
     tops = np.cumsum([_GAP, *(max(cell.shape[1] for cell in row) + _GAP for row in table)])
     frames = torch.arange(max(len(cell) for row in rows for cell in row))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict
 
@@ -17,10 +18,12 @@ from drawbar_diffusion.objective import DiffusionLoss, Frozen
 from drawbar_diffusion.sampling import Sampler, Solver
 
 _GUIDANCE = (1.0, 2.0, 4.0)
+_LABEL_WIDTH, _LABEL_LINES = 28, 3
 
 
 class Drawing(TypedDict):
     rows: list[list[Tensor]]
+    labels: list[str]
     errors: list[float]
     """At each noise level of `x0`: the mean squared errors of the frames, summed."""
     frames: int
@@ -104,7 +107,14 @@ class Preview:
             frame_errors = clips.frame_means((estimate - clips.clean).square())
             errors.append(float(frame_errors.sum() if clips.scored is None else frame_errors[clips.scored].sum()))
         frames = clips.shape[0] * clips.shape[1] if clips.scored is None else int(clips.scored.sum())
-        return Drawing(rows=[list(row) for row in zip(*columns, strict=True)], errors=errors, frames=frames)
+        cells = [list(row) for row in zip(*columns, strict=True)]
+        return Drawing(rows=cells, labels=self._labels(batch, len(cells)), errors=errors, frames=frames)
+
+    def _labels(self, batch: Any, count: int) -> list[str]:
+        """For each sample, those of its conditions that are one number or text, such as a class or a caption."""
+        columns = {name: _as_texts(batch[field], count) for name, field in self._loss.conditions.items()}
+        lines = [[f"{name}: {texts[row]}" for name, texts in columns.items() if texts] for row in range(count)]
+        return ["\n".join(textwrap.fill(line, _LABEL_WIDTH, max_lines=_LABEL_LINES) for line in own) for own in lines]
 
     def _estimates(self, model: nn.Module, clips: Clips, noise: Tensor) -> Iterator[Tensor]:
         loss = self._loss
@@ -121,6 +131,15 @@ class Preview:
         if clips.real is None or clips.real.shape != cells.shape[:2]:
             return list(cells)
         return [cell[real] if real.any() else cell[:1] for cell, real in zip(cells, clips.real.cpu(), strict=True)]
+
+
+def _as_texts(values: Any, count: int) -> list[str]:
+    """Empty unless there is one number or text for each sample."""
+    if isinstance(values, Tensor) and values.numel() == count:
+        values = values.flatten().tolist()
+    if isinstance(values, list) and len(values) == count and all(isinstance(v, str | int | float) for v in values):
+        return [f"{value:.3g}" if isinstance(value, float) else str(value) for value in values]
+    return []
 
 
 def _picture(values: Tensor, key: str) -> Tensor:
