@@ -17,18 +17,22 @@ train_data:
     fields: {pixels: png, label: cls}
     decode: l8
     map: ${vars.map}
+    sampler: &one_shape_a_step {use: buckets, key: pixels, by: aspect_ratio, drop_last: true}
+    global_batch_size: 48
   clips:
     use: webdataset
     shards: ${vars.shards}/clips
     fields: {pixels: npy, label: cls}
     map: ${vars.map}
-mixer: {use: weighted, weights: {images: 3, clips: 2}}
+    sampler: *one_shape_a_step
+mixer: {use: weighted, weights: {images: 3, clips: 2}}  # in steps
 validation_data:
   held_out:
     use: webdataset
     shards: ${vars.shards}/held_out
     fields: {pixels: npy, label: cls}
     map: ${vars.map}
+    sampler: {use: buckets, key: pixels, by: aspect_ratio}
 optimizer: {use: adamw, lr: 3e-3, betas: [0.9, 0.99], weight_decay: 0}
 schedule: {use: linear, warmup_steps: 50}  # with much less, the final tanh saturates and learning stalls
 callbacks:
@@ -42,7 +46,7 @@ callbacks:
     fps: 4
   samples_ema: *previews
 training:
-  global_batch_size: 24
+  global_batch_size: 24  # of clips
   max_grad_norm: 1
   train_log_every_n: 50
   eval_every_n: ${vars.draw_every_n}

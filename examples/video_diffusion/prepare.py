@@ -9,8 +9,8 @@ import numpy as np
 import webdataset
 from PIL import Image
 
-CANVAS, DIGIT, FRAMES, SPEED = 16, 12, 4, 2
-ROOM = (CANVAS - DIGIT) // SPEED
+DIGIT, FRAMES, SPEED = 12, 4, 2
+CANVASES = np.array([(16, 16), (16, 16), (16, 20)])  # one in three is wide
 
 
 def load_digits() -> list[tuple[np.ndarray, int]]:
@@ -29,9 +29,11 @@ def load_digits() -> list[tuple[np.ndarray, int]]:
 
 def set_moving(digit: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """`SPEED` pixels a frame along a diagonal, bouncing off the walls."""
-    frames, phase = np.zeros((FRAMES, CANVAS, CANVAS), np.uint8), random.integers(2 * ROOM, size=2)
+    canvas = random.choice(CANVASES)
+    room = (canvas - DIGIT) // SPEED
+    frames, phase = np.zeros((FRAMES, *canvas), np.uint8), random.integers(2 * room)
     for time, frame in enumerate(frames):
-        top, left = SPEED * abs((phase + time) % (2 * ROOM) - ROOM)
+        top, left = SPEED * abs((phase + time) % (2 * room) - room)
         frame[top : top + DIGIT, left : left + DIGIT] = digit
     return frames
 

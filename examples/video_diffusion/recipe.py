@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 CLASSES, MOST_FRAMES = 10, 4
+ROWS, MOST_COLUMNS = 4, 5  # of the coarsest features, at a quarter of the pixels
 
 
 def to_floats(sample: dict[str, Any]) -> dict[str, Any]:
@@ -56,10 +57,10 @@ class Block(nn.Module):
 class Attention(nn.Module):
     """Over all places of all frames."""
 
-    def __init__(self, width: int, places: int, heads: int = 4) -> None:
+    def __init__(self, width: int, heads: int = 4) -> None:
         super().__init__()
         self.heads = heads
-        self.place = nn.Parameter(0.5 * torch.randn(places, width))
+        self.place = nn.Parameter(0.5 * torch.randn(ROWS, MOST_COLUMNS, width))
         self.frame = nn.Parameter(0.5 * torch.randn(MOST_FRAMES, 1, width))
         self.norm, self.qkv, self.out = (
             nn.LayerNorm(width),
@@ -68,24 +69,25 @@ class Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, frames: int) -> Tensor:
-        tokens = self.norm(x.flatten(2).mT).unflatten(0, (-1, frames)) + self.place + self.frame[:frames]
+        place = self.place[:, : x.shape[-1]].flatten(0, 1)
+        tokens = self.norm(x.flatten(2).mT).unflatten(0, (-1, frames)) + place + self.frame[:frames]
         qkv = self.qkv(tokens.flatten(1, 2)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = self.out(functional.scaled_dot_product_attention(*qkv).transpose(1, 2).flatten(2))
         return x + mixed.reshape(len(x), *x.shape[2:], -1).movedim(-1, 1)
 
 
 class UNet(nn.Module):
-    """For frames of 16 by 16 pixels. The label `CLASSES` stands for no label."""
+    """For frames 16 pixels high, and 16 or 20 wide. The label `CLASSES` stands for no label."""
 
     def __init__(self, width: int = 48) -> None:
         super().__init__()
         wide = 2 * width
         self.time = nn.Sequential(nn.Linear(16, wide), nn.SiLU(), nn.Linear(wide, wide))
         self.label = nn.Embedding(CLASSES + 1, wide)
-        self.layout = nn.Embedding(CLASSES + 1, 4 * 4 * wide)  # what a label means at each place
+        self.layout = nn.Embedding(CLASSES + 1, ROWS * MOST_COLUMNS * wide)  # what a label means at each place
         self.stem = nn.Conv2d(1, width, 4, stride=2, padding=1)
         self.early, self.down = Block(width, wide), nn.Conv2d(width, wide, 2, stride=2)
-        self.before, self.attention, self.after = Block(wide, wide), Attention(wide, 4 * 4), Block(wide, wide)
+        self.before, self.attention, self.after = Block(wide, wide), Attention(wide), Block(wide, wide)
         self.up, self.late = nn.ConvTranspose2d(wide, width, 2, stride=2), Block(width, wide)
         self.head = nn.Sequential(zeroed(nn.Conv2d(width, 4, 3, padding=1)), nn.PixelShuffle(2), nn.Tanh())
 
@@ -99,7 +101,8 @@ class UNet(nn.Module):
         frames = noisy.shape[1] if noisy.dim() == 5 else 1
         embedding = self.embed(time, label, frames)
         fine = self.early(self.stem(as_frames(noisy)), embedding, frames) + hint
-        layout = self.layout(label).unflatten(1, (4, 4, -1)).repeat_interleave(frames, 0).movedim(-1, 1)
+        layout = self.layout(label).unflatten(1, (ROWS, MOST_COLUMNS, -1))[:, :, : noisy.shape[-1] // 4]
+        layout = layout.repeat_interleave(frames, 0).movedim(-1, 1)
         coarse = self.before(self.down(fine) + 0.3 * layout, embedding, frames)
         coarse = self.after(self.attention(coarse, frames), embedding, frames)
         estimate = self.head(self.late(fine + self.up(coarse), embedding, frames)).reshape(noisy.shape)

@@ -19,6 +19,7 @@ from ranks import exported
 EXAMPLE = ROOT / "examples/video_diffusion"
 BASE, CONTROL = "runs/video_diffusion/base", "runs/video_diffusion/control"
 SHORTER = ["training.global_batch_size=12", "training.train_log_every_n=10", "training.num_train_steps=60"]
+SHORTER += ["train_data.images.global_batch_size=20"]
 SHORTER += ["training.device=cpu", "vars.draw_every_n=60", "callbacks.samples.steps=2", "callbacks.samples_ema.steps=2"]
 
 
@@ -42,7 +43,9 @@ def test_both_stages(offline_wandb):
     prepare, base, control = manual.commands("examples/video_diffusion/README.md")
     run_command([*prepare, "--count=500", "--copies=1"])
     held_out = webdataset.WebDataset("runs/moving_digits/held_out/shard-000.tar", shardshuffle=False).decode()
-    for clip in (sample["npy"] for sample in held_out):
+    clips = [sample["npy"] for sample in held_out]
+    assert {clip.shape for clip in clips} == {(4, 16, 16), (4, 16, 20)}
+    for clip in clips:
         inks = [frame[frame > 0] for frame in clip]
         assert all(np.array_equal(ink, inks[0]) for ink in inks)  # one whole digit in every frame
         assert (clip[1:] != clip[:-1]).any((1, 2)).all()  # which moves
@@ -50,7 +53,9 @@ def test_both_stages(offline_wandb):
     run_command(base, SHORTER, limit=240)
     losses = logged(BASE, "train/loss")
     assert losses[-1] < 0.6 * losses[0]
-    assert [logged(BASE, f"train/source/{name}/samples")[-1] for name in ("images", "clips")] == [36 * 12, 24 * 12]
+    for name, steps, size in (("images", 36, 20), ("clips", 24, 12)):
+        assert logged(BASE, f"train/source/{name}/steps")[-1] == steps
+        assert logged(BASE, f"train/source/{name}/samples")[-1] == steps * size
 
     run_command(control, SHORTER, env=offline_wandb, limit=240)
     kept = {name.removeprefix("base."): value for name, value in exported(CONTROL).items() if name.startswith("base.")}
