@@ -29,7 +29,7 @@ def recorder(calls, hooks=HOOKS, label=None):
 def test_every_hook_fires_in_its_place_with_its_arguments():
     calls = []
     publish = tiny.on("on_step_end", lambda run: run.publish(drawbar.Text("note", "hello")))
-    training = {"gradient_accumulation": 2, "save_dir": "run"}
+    training = {"gradient_accumulation": 2, "save_dir": "run", "global_batch_size": 48}
     tiny.trainer(1, training, validation_data=dev(), callbacks=[recorder(calls), publish]).fit()
     assert [(hook.removeprefix("on_"), *arguments) for hook, arguments in calls] == [
         ("model_built", "model", "restoring"),
@@ -38,6 +38,7 @@ def test_every_hook_fires_in_its_place_with_its_arguments():
         *[("batch_end", "run", "batch", "result")] * 2,
         ("before_optimizer_step", "run"),
         ("step_end", "run"),
+        ("epoch_end", "run", "epoch"),
         ("artifact", "run", "artifact"),
         ("before_metrics", "run"),
         ("metrics", "run", "step", "metrics", "weights"),
@@ -103,7 +104,7 @@ def test_a_callback_that_raises_is_named_and_the_others_hear_the_end(hook):
     calls = []
     callbacks = {"broken": tiny.on(hook, lambda: 1 / 0), "other": recorder(calls, ["on_train_end"])}
     with pytest.raises(ZeroDivisionError) as caught:
-        tiny.trainer(2, validation_data=dev(), callbacks=callbacks).fit()
+        tiny.trainer(4, validation_data=dev(), callbacks=callbacks).fit()
     assert caught.value.__notes__ == [f"Raised by callbacks.broken in {hook}."]
     assert [arguments["error"] for _, arguments in calls] == [None if hook == "on_train_end" else caught.value]
 

@@ -14,7 +14,13 @@ from drawbar.config.strict import parameters_of, structure
 
 _POSITIVE = {"lowest": "above 0"}
 _NOT_NEGATIVE = {"lowest": "0"}
-_DEFAULT_INTERVAL = 1000
+
+
+class _DefaultInterval(int):
+    """Gives way to an interval in epochs, which the same number in a config does not."""
+
+
+_DEFAULT_INTERVAL = _DefaultInterval(1000)
 
 
 def _check_fields(instance: Any) -> None:
@@ -90,12 +96,12 @@ class TrainingConfig:
     """What a step that is not finite leads to. Ten skips in a row stop the run."""
     train_log_every_n: int = attrs.field(default=100, metadata=_POSITIVE)
     """Steps between rows of training metrics."""
-    eval_every_n: int | None = attrs.field(default=None, metadata=_POSITIVE)
-    """Steps between evaluations. By default 1000, unless `eval_every_n_epochs` is set."""
+    eval_every_n: int | None = attrs.field(default=_DEFAULT_INTERVAL, metadata=_POSITIVE)
+    """Steps between evaluations. With `eval_every_n_epochs`, it applies only if it is set too."""
     eval_every_n_epochs: int | None = attrs.field(default=None, metadata=_POSITIVE)
     """Epochs between evaluations, each at the step in which the epoch ends."""
-    checkpoint_every_n: int | None = attrs.field(default=None, metadata=_POSITIVE)
-    """Steps between checkpoints. By default 1000, unless `checkpoint_every_n_epochs` is set."""
+    checkpoint_every_n: int | None = attrs.field(default=_DEFAULT_INTERVAL, metadata=_POSITIVE)
+    """Steps between checkpoints. With `checkpoint_every_n_epochs`, it applies only if it is set too."""
     checkpoint_every_n_epochs: int | None = attrs.field(default=None, metadata=_POSITIVE)
     """Epochs between checkpoints, each at the step in which the epoch ends."""
     checkpoint_max_to_keep: int | None = attrs.field(default=None, metadata=_POSITIVE)
@@ -122,8 +128,8 @@ class TrainingConfig:
     def __attrs_post_init__(self) -> None:
         _check_fields(self)
         for key in ("eval_every_n", "checkpoint_every_n"):
-            if getattr(self, key) is None and getattr(self, f"{key}_epochs") is None:
-                object.__setattr__(self, key, _DEFAULT_INTERVAL)
+            if isinstance(getattr(self, key), _DefaultInterval | None):
+                object.__setattr__(self, key, None if getattr(self, f"{key}_epochs") else int(_DEFAULT_INTERVAL))
         if self.num_train_steps is not None and self.num_epochs is not None:
             raise ConfigError("cannot be given together with num_train_steps. Set one of them to null.", "num_epochs")
         if self.num_eval_steps == 0:

@@ -88,7 +88,7 @@ class Planner:
         return samples, Cursor(cursor.step + 1, consumed, carry, cursor.steps, places)
 
     def advance(self, cursor: Cursor, step: int) -> Cursor | None:
-        """The cursor after `step`, from an earlier one."""
+        """The cursor after `step`, from an earlier one. It has no counts of `steps`, which only a run's log needs."""
         if (tallied := self._tally(cursor, step)) is None:
             return None
         counts, carry = tallied
@@ -99,7 +99,7 @@ class Planner:
             if source.sampler is not None:
                 skipped, places[name] = source.sampler.skip(place_of(source, cursor.consumed, places), skipped)
             consumed[name] = consumed.get(name, 0) + skipped
-        return Cursor(step, consumed, carry, _added(cursor.steps, self.steps_for(counts)), places)
+        return Cursor(step, consumed, carry, places=places)
 
     def items_per_step(self, source: BoundSource) -> int:
         """What a whole step takes from a source: that many samples, or one batch of its batch sampler."""

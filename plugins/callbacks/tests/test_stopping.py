@@ -109,8 +109,9 @@ def test_a_changed_validation_set_does_not_inherit_the_best_score(seed, last_ste
     assert fit_on(seed) == last_step
 
 
-def test_the_last_evaluation_of_a_smaller_budget_uses_no_patience():
+@pytest.mark.parametrize("interval", [{"eval_every_n": 2}, {"eval_every_n_epochs": 1, "global_batch_size": 24}])
+def test_the_last_evaluation_of_a_smaller_budget_uses_no_patience(interval):
     keys = {"validation_data": {"dev": {"evaluate": lambda model: {"score": 1}}}}
     keys["callbacks"] = {"early_stop": {"metric": "eval/dev/score", "patience": 2}}
-    steps = [tiny.trainer(budget, {"save_dir": "run", "eval_every_n": 2}, **keys).fit().step for budget in (3, 9)]
+    steps = [tiny.trainer(budget, {"save_dir": "run", **interval}, **keys).fit().step for budget in (3, 9)]
     assert steps == [3, 6]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 import drawbar
 
-Key = str | int | Callable[[Any], Any] | Sequence[Any] | np.ndarray | Tensor
+Key = str | int | Callable[[Any], Any] | Collection[Any]
 """A field of the samples, a function of a sample, or a value for each sample."""
 
 _READ_AT_ONCE = 64
@@ -26,8 +26,8 @@ def values_of(dataset: Any, key: Key, option: str) -> Iterator[Any]:
     """As the source gives them, before `map`. `None` for a sample that the source drops."""
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise drawbar.ConfigError("needs a source with __len__ and __getitem__, not an iterable")
-    if isinstance(key, str) and _is_column(column := getattr(dataset, key, None), len(dataset)):
-        key = column
+    if isinstance(key, str) and _is_column(getattr(dataset, key, None), len(dataset)):
+        key = getattr(dataset, key)
     if isinstance(key, str | int):
         return _read(dataset, lambda sample: _field(sample, key, option))
     if callable(key):
@@ -40,7 +40,7 @@ def values_of(dataset: Any, key: Key, option: str) -> Iterator[Any]:
 def as_scalar(value: Any) -> str | float | None:
     """`None` unless `value` is text or a single number."""
     if isinstance(value, np.generic | np.ndarray | Tensor):
-        return value.item() if np.prod(value.shape) == 1 else None  # type: ignore[return-value]
+        return value.item() if np.prod(value.shape) == 1 else None
     return value if isinstance(value, str | int | float) else None
 
 

@@ -37,7 +37,7 @@ class Weighted:
 
     def __iter__(self) -> Iterator[int]:
         shares = self._weights / self._weights.sum()
-        return iter(epoch_generator().choice(len(shares), self._count, self._replacement, shares).tolist())
+        yield from epoch_generator().choice(len(shares), self._count, self._replacement, shares).tolist()
 
 
 class Balanced:
@@ -62,7 +62,7 @@ class Balanced:
             generator.permuted(np.tile(members, (math.ceil(rounds / len(members)), 1)), axis=1).ravel()[:rounds]
             for members in self._classes
         ]
-        return iter(generator.permuted(np.stack(columns, axis=1), axis=1).ravel()[: self._count].tolist())
+        yield from generator.permuted(np.stack(columns, axis=1), axis=1).ravel()[: self._count].tolist()
 
 
 def _epoch_length(given: int | None, default: int) -> int:

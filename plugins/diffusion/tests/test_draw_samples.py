@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+import PIL.ImageDraw
 import pytest
 import torch
 from torch import nn
@@ -46,6 +47,7 @@ def cells(pixels, rows):
     body = pixels[-rows * (SIDE + 6) :, :, 0]
     ink = (body != 255).any(0)
     runs = [list(group) for inked, group in itertools.groupby(range(len(ink)), ink.__getitem__) if inked]
+    runs = list(itertools.dropwhile(lambda run: len(run) < SIDE, runs))  # the rows' labels
     lefts = [run[0] for run in runs if len(run) == SIDE]
     assert len(lefts) == len(runs)
     tops = range(0, len(body), SIDE + 6)
@@ -228,6 +230,14 @@ def test_two_callbacks_of_one_name_are_refused():
 def test_mistakes_show_in_the_first_step(options, keys, message):
     with pytest.raises(drawbar.DrawbarError, match=message):
         train(draw(every_n=5000, **options), steps=5000, stop_after=1, **keys)
+
+
+def test_each_row_is_labelled_with_its_conditions(monkeypatch):
+    texts, text = [], PIL.ImageDraw.ImageDraw.text
+    monkeypatch.setattr(PIL.ImageDraw.ImageDraw, "text", lambda *given: texts.append(given[2]) or text(*given))
+    _, _, batches = train(draw(), frames=None)
+    expected = [f"label: {label}" for label in pictures(frames=None)["label"][batches[0][:3]].tolist()]
+    assert [each for each in texts if each.startswith("label")] == expected
 
 
 def test_a_second_fit_of_one_trainer_keeps_no_sample_twice():
