@@ -90,6 +90,14 @@ def test_several_sources_have_no_common_epoch(key):
         tiny.trainer(training={key: 1}, train_data={"a": ROWS, "b": ROWS}, mixer=Alternating()).fit()
 
 
+def test_no_epoch_ends_once_a_second_source_is_accepted(caplog):
+    trainer(events := Events()).fit(stop_after=3)
+    keys = {"train_data": {"a": ROWS, "b": ROWS}, "mixer": Alternating(), "callbacks": [events]}
+    tiny.trainer(6, {"save_dir": "run"}, **keys).fit(accept_changes=True)
+    assert events.epochs == [(3, 1)]
+    assert "on_epoch_end will not be called" in caplog.text
+
+
 def test_an_unmarked_method_of_the_name_is_legal_and_not_called():
     class Source(drawbar.TensorSource):
         def on_epoch_end(self):

@@ -231,6 +231,12 @@ def test_a_source_that_names_the_keys_gets_them():
     assert (given, len(seen.batches[0])) == ([("own", 3)], 12)
 
 
+def test_a_sampler_that_knows_the_number_of_ranks_but_has_no_rank_is_valid():
+    sampler = Rotating(ROWS)
+    sampler.world_size = 8
+    assert run(sampler, steps=1)[1] == [[0, 1, 2, 3]]
+
+
 def test_a_spawned_worker_does_not_get_the_sampler():
     source = BoundSource("train_data", "main", drawbar.Data(ROWS, sampler=iterating(lambda: [1])), 0, True)
     assert pickle.loads(pickle.dumps(source)).length == SIZE

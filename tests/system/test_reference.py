@@ -48,6 +48,9 @@ def test_the_schema_takes_the_values_that_each_option_takes(validator):
         parameters = option_parameters(offer.load(), offer.kind, int(offer.kind == "optimizers"))[0]
         schema = validator.evolve(schema={"$ref": f"#/definitions/{offer.kind}.{offer.name}"})
         for options in [{name: value} for name in named_parameters(parameters) for value in VALUES]:
+            ((name, value),) = options.items()
+            if isinstance(value, dict) and "Callable" in str(parameters[name].annotation):
+                continue  # it may be the options of a function whose `use` another file gives
             try:
                 taken = bool(structure_options(options, parameters))
             except drawbar.ConfigError:

@@ -11,7 +11,7 @@ import attrs
 from drawbar.base.errors import ConfigError
 from drawbar.components.spec import ComponentSpec, Resolver
 from drawbar.config.strict import named_parameters
-from drawbar.data.sampler import RANK_COUNTS, SPLITS_BY_RANK
+from drawbar.data.sampler import refuse_splitting_by_rank
 from drawbar.train.hooks import implementations_of
 
 DATASET_PARAMETERS = ("dataset", "data_source")
@@ -27,9 +27,8 @@ def sampler_spec(resolver: Resolver, entry: Any, path: str) -> ComponentSpec:
     if isinstance(entry, dict) and isinstance(inner := entry.get("sampler"), dict) and "use" in inner:
         entry = entry | {"sampler": sampler_spec(resolver, inner, f"{path}.sampler")}
     spec = resolver.resolve(entry, "samplers", path, provided=PROVIDED)
-    for name in RANK_COUNTS:
-        if name in spec.parameters and spec.options.get(name, spec.parameters[name].default) != 1:
-            raise ConfigError(SPLITS_BY_RANK, path)
+    # DistributedSampler cannot even be built without a process group.
+    refuse_splitting_by_rank({name: each.default for name, each in spec.parameters.items()} | dict(spec.options), path)
     return spec
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,8 @@ from drawbar.base.errors import ConfigError
 from drawbar.data.order import Indices
 from drawbar.data.sampler_copies import attributes_of, reseeded_copy, with_nested
 
-RANK_COUNTS = ("num_replicas", "world_size", "num_processes")
-SPLITS_BY_RANK = (
-    "splits the samples by rank. Drawbar does that itself, so most of them would be left out. "
-    "Give a sampler of the whole dataset, or none for a plain shuffle."
-)
+_RANKS = ("rank", "global_rank", "process_index")
+_RANK_COUNTS = ("num_replicas", "world_size", "num_processes")
 # A sampler is taken to be endless beyond all of: its length, this many passes over the dataset, and this many indices.
 _MAX_PASSES, _MAX_INDICES = 100, 2_000_000
 _EPOCHS_COMPARED = 32
@@ -57,8 +54,8 @@ class SamplerOrder:
             found = type(sampler).__name__
             raise ConfigError(f"expected an object whose __iter__ starts a new epoch each time, got a {found}", path)
         parts = list(with_nested(sampler))
-        if any(isinstance(count := getattr(p, name, 1), int) and count > 1 for p in parts for name in RANK_COUNTS):
-            raise ConfigError(SPLITS_BY_RANK, path)
+        for part in parts:
+            refuse_splitting_by_rank(attributes_of(part), path)
         self._sampler, self._length, self._seed, self._path = sampler, length, seed, path
         self._stated_items = _stated_length(reseeded_copy(sampler, seed), seed)
         self.first = self._draw_first()
@@ -177,6 +174,16 @@ class SamplerOrder:
             raise ConfigError(f"must give indices or lists of them, got {item!r:.60}", self._path) from None
         if len(indices) > edges[-1]:  # an empty batch is no step
             edges.append(len(indices))
+
+
+def refuse_splitting_by_rank(settings: Mapping[str, Any], path: str) -> None:
+    """`settings` are a sampler's attributes or arguments. A number of ranks without a rank may only size its groups."""
+    if any(name in settings for name in _RANKS) and any(settings.get(name, 1) != 1 for name in _RANK_COUNTS):
+        raise ConfigError(
+            "splits the samples by rank. Drawbar does that itself, so most of them would be left out. "
+            "Give a sampler of the whole dataset, or none for a plain shuffle.",
+            path,
+        )
 
 
 def _stated_length(sampler: Any, seed: int) -> int | None:

@@ -93,8 +93,7 @@ class Loop:
         end = perf_counter()
         progress.step, progress.rows = progress.step + 1, {}
         progress.timings = Timings(end - start, data_wait, end - began)
-        if (epochs := self.loader.epochs_done()) is not None:
-            progress.set_epochs(epochs)
+        progress.set_epochs(self.loader.epochs_done())
         if "on_step_end" in job.hooks.implemented:
             job.hooks.call("on_step_end", run=job.run)
         for epoch in progress.ended_epochs:

@@ -61,8 +61,8 @@ class Progress:
     def has_spent(self, budget: int) -> bool:
         return self.step >= budget or self.cut_short_of == budget
 
-    def set_epochs(self, done: float) -> None:
-        self.epochs, self.ended_epochs = done, range(int(self.epochs or 0) + 1, int(done) + 1)
+    def set_epochs(self, done: float | None) -> None:
+        self.epochs, self.ended_epochs = done, range(int(self.epochs or 0) + 1, int(done or 0) + 1)
 
     def is_at_interval(self, steps: int | None, epochs: int | None) -> bool:
         if steps and self.step % steps == 0:

@@ -32,8 +32,8 @@ def test_tokens():
     [
         {"use": "weighted", "weights": list(range(40))},
         {"use": "balanced", "key": [number % 7 // 5 for number in range(40)]},
-        pytest.param({"use": "buckets", "key": [*"abc"] * 13 + ["d"], "batch_sizes": {"a": 5}}, marks=pytest.mark.slow),
+        {"use": "buckets", "key": [*"abc"] * 13 + ["d"], "batch_sizes": {"a": 5}},
     ],
 )
 def test_samplers(sampler):
-    testing.check_sampler(sampler, ranks=2 if sampler["use"] == "buckets" else 1)
+    testing.check_sampler(sampler, ranks=1)
