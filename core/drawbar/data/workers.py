@@ -8,41 +8,41 @@ from __future__ import annotations
 import atexit
 import functools
 import gc
-import io
+import logging
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
 import pickle
 import signal
 import socket
-import struct
 import sys
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import attrs
 import torch
-from torch import Tensor
 
 from drawbar.base.errors import ConfigError, DrawbarError
-from drawbar.base.tensor_bytes import bytes_of
+from drawbar.data import messages
+from drawbar.data.forking import OpenFile, files_open_for_reading
 from drawbar.data.reading import Reader
 
-_LENGTH = struct.Struct("<Q")
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
-_LARGEST_TRANSFER = 1 << 30  # macOS refuses 2 GiB in one call
 _FORKS = sys.platform == "linux"  # the system libraries of macOS do not survive a fork
+_SLOW_AFTER_IN_S = 30.0
+_POLL_IN_S = 0.5
 _SPAWNING_ADVICE = (
     " Workers are spawned on this system, so they must be able to import each source's code, and a script must train "
     'under `if __name__ == "__main__":`.'
 )
 
-_Message = list[bytes | memoryview]
+_log = logging.getLogger("drawbar.data")
 
 
 class WorkerTraceback(Exception):
@@ -72,7 +72,8 @@ class Workers:
         if not self._workers:
             return functools.partial(getattr(self.reader, method), *arguments)
         self._workers.rotate()
-        return self._workers[0].submit(method, arguments).result
+        worker = self._workers[0]
+        return _Call(worker, worker.submit(method, arguments), self.reader)
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -80,11 +81,41 @@ class Workers:
             self._workers.pop().close()
 
 
+def are_done(calls: Iterable[Callable[[], Any]], wait: bool = False) -> bool:
+    """Whether no worker is still busy with `calls`. With `wait`, it waits for a moment first."""
+    return all(call.is_done(_POLL_IN_S if wait else 0) for call in calls if isinstance(call, _Call))
+
+
+def name_unfinished(calls: Iterable[Callable[[], Any]]) -> None:
+    """For a job that stops without the results of `calls`."""
+    for call in calls:
+        if isinstance(call, _Call) and not call.is_done(0):
+            call.worker.warn_if_slow(call.reader, after_in_s=2 * _POLL_IN_S)
+
+
+@attrs.frozen
+class _Call:
+    worker: _Worker
+    future: Future[Any]
+    reader: Reader
+
+    def __call__(self) -> Any:
+        while not self.is_done(_POLL_IN_S):
+            pass
+        return self.future.result()
+
+    def is_done(self, timeout_in_s: float) -> bool:
+        if timeout_in_s and not self.future.done() and wait([self.future], timeout_in_s).not_done:
+            self.worker.warn_if_slow(self.reader, _SLOW_AFTER_IN_S)
+        return self.future.done()
+
+
 class _Worker:
     def __init__(self, reader: Reader | None, number: int, pin_memory: bool) -> None:
         """Without a reader to inherit, the process is spawned, and takes its first message for one."""
         self._number, self._pin_memory = number, pin_memory
-        self._waiting: deque[Future[Any]] = deque()
+        self._waiting: deque[tuple[Future[Any], Any]] = deque()  # with what each call reads
+        self._busy_since = self._warned_at = 0.0
         self._failure: BaseException | None = None
         self._lock = threading.Lock()
         self._socket, far_end = socket.socketpair()
@@ -92,8 +123,9 @@ class _Worker:
         context: Any = multiprocessing.get_context("fork" if reader else "spawn")
         if not reader:
             multiprocessing.resource_tracker.ensure_running()  # started along with the worker, it would unblock signals
-        self._process = context.Process(target=_serve, args=(reader, far_end, os.getpid()), daemon=True)
         with far_end, _undisturbed():
+            files = files_open_for_reading() if reader else []
+            self._process = context.Process(target=_serve, args=(reader, far_end, os.getpid(), files), daemon=True)
             self._process.start()
         self.receiver = threading.Thread(target=self._receive_all, name=f"drawbar-worker-{number}", daemon=True)
 
@@ -103,20 +135,31 @@ class _Worker:
             if self._failure:
                 future.set_exception(self._failure)
                 return future
-            self._waiting.append(future)
-        self.send(_pack((method, arguments)))
+            if not self._waiting:
+                self._busy_since = time.monotonic()
+            self._waiting.append((future, arguments[0]))
+        self.send(messages.pack((method, arguments)))
         return future
 
-    def send(self, message: _Message) -> None:
+    def warn_if_slow(self, reader: Reader, after_in_s: float) -> None:
+        """Again each time that the wait has doubled. A read may be slow and still be healthy, so none is given up."""
+        with self._lock:
+            now, since, subject = time.monotonic(), self._busy_since, self._waiting[0][1] if self._waiting else None
+        if subject is not None and now - since >= max(after_in_s, 2 * (self._warned_at - since)):
+            self._warned_at = now
+            message = "Data worker %d (process %d) has been reading %s for %.0f s, and may be stuck."
+            _log.warning(message, self._number, self._process.pid, reader.describe(subject), now - since)
+
+    def send(self, message: messages.Message) -> None:
         try:
-            _send(self._socket, message)
+            messages.send(self._socket, message)
         except OSError:
             self._process.join(2)  # it may be about to give its own exit code
             self._process.kill()  # the receiver reports it
 
     def close(self) -> None:
         self._process.kill()
-        self._process.join()
+        self._process.join(5)  # a read from a hung mount can outlast SIGKILL
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a child of the worker may still hold the other end
         if self.receiver.is_alive():
@@ -126,12 +169,14 @@ class _Worker:
     def _receive_all(self) -> None:
         try:
             while True:
-                value, trace = _receive(self._socket, self._pin_memory)
+                value, trace = messages.receive(self._socket, self._pin_memory)
+                with self._lock:
+                    (future, _), self._busy_since = self._waiting.popleft(), time.monotonic()
                 if trace is None:
-                    self._waiting.popleft().set_result(value)
+                    future.set_result(value)
                 else:
                     value.__cause__ = WorkerTraceback(f"in data worker {self._number}:\n{trace}")
-                    self._waiting.popleft().set_exception(value)
+                    future.set_exception(value)
         except (EOFError, OSError):
             failure: BaseException = DrawbarError(
                 f"data worker {self._number} died ({self._cause_of_death()}). If memory ran out, lower "
@@ -143,7 +188,7 @@ class _Worker:
         with self._lock:
             self._failure = failure
             while self._waiting:
-                self._waiting.popleft().set_exception(failure)
+                self._waiting.popleft()[0].set_exception(failure)
 
     def _cause_of_death(self) -> str:
         # Not `join`: it gives up at once if another thread has reaped the process and is yet to note the code.
@@ -168,9 +213,11 @@ def _undisturbed() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _serve(reader: Reader | None, connection: socket.socket, parent: int) -> None:
+def _serve(reader: Reader | None, connection: socket.socket, parent: int, files: list[OpenFile]) -> None:
     gc.freeze()  # the trainer's garbage may hold CUDA or pinned tensors, and freeing one aborts a forked process
     gc.enable()
+    for file in files:
+        file.reopen()
     # A signal to the whole process group is the trainer's to act on, and it needs its workers until it has saved.
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -180,15 +227,15 @@ def _serve(reader: Reader | None, connection: socket.socket, parent: int) -> Non
     threading.Thread(target=leave_with, args=(parent,), daemon=True).start()
     if reader is None:
         sys.dont_write_bytecode = True  # a recipe's folder stays free of __pycache__
-        reader = _receive(connection, pin_memory=False)
+        reader = messages.receive(connection, pin_memory=False)
     try:
         while True:
-            method, arguments = _receive(connection, pin_memory=False)
+            method, arguments = messages.receive(connection, pin_memory=False)
             try:
-                message = _pack((getattr(reader, method)(*arguments), None))
+                message = messages.pack((getattr(reader, method)(*arguments), None))
             except Exception as error:
-                message = _pack((_portable(error), traceback.format_exc().rstrip()))
-            _send(connection, message)
+                message = messages.pack((_portable(error), traceback.format_exc().rstrip()))
+            messages.send(connection, message)
     except (EOFError, OSError):
         os._exit(0)
 
@@ -207,65 +254,17 @@ def _portable(error: Exception) -> Exception:
     return copy
 
 
-class _Packer(pickle.Pickler):
-    """Leaves tensors out of the pickle, to be sent straight from their memory."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.buffers: list[memoryview] = []
-
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided or value.is_nested:
-            return None
-        # The memory layout picks the kernel and so the bits, which must not depend on there being workers.
-        order = sorted(range(value.dim()), key=lambda dim: 0 if value.is_contiguous() else -value.stride()[dim])
-        self.buffers.append(bytes_of(value.permute(order)))
-        return value.dtype, [value.shape[dim] for dim in order], [order.index(dim) for dim in range(value.dim())]
-
-
-def _pack(value: Any) -> _Message:
-    packer = _Packer(file := io.BytesIO())
-    packer.dump(value)
-    return [_LENGTH.pack(file.tell()), file.getbuffer(), *packer.buffers]
-
-
-def _packed_for_spawning(reader: Reader) -> _Message:
+def _packed_for_spawning(reader: Reader) -> messages.Message:
     reader = reader.without_iterables()
     try:
-        return _pack(reader)
+        return messages.pack(reader)
     except Exception:
         for source in reader.sources.values():
             for key, part in {"": source.dataset, ".map": source.map, ".collate": source.collate}.items():
                 try:
-                    _pack(part)
+                    messages.pack(part)
                 except Exception as cause:
                     advice = "Define it at the top level of a module, or set training.num_workers to 0."
                     fault = f"cannot be pickled for the workers, which are spawned on this system ({cause})"
                     raise ConfigError(f"{fault}. {advice}", source.path + key) from None
         raise
-
-
-def _send(connection: socket.socket, message: _Message) -> None:
-    for part in message:
-        for start in range(0, len(part), _LARGEST_TRANSFER):
-            connection.sendall(part[start : start + _LARGEST_TRANSFER])
-
-
-def _receive(connection: socket.socket, pin_memory: bool) -> Any:
-    def fill(buffer: memoryview) -> memoryview:
-        done = 0
-        while done < len(buffer):
-            if not (count := connection.recv_into(buffer[done : done + _LARGEST_TRANSFER], 0, socket.MSG_WAITALL)):
-                raise EOFError
-            done += count
-        return buffer
-
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, description: Any) -> Tensor:
-            dtype, shape, order = description
-            tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pin_memory)
-            fill(bytes_of(tensor))
-            return tensor.permute(order)
-
-    (length,) = _LENGTH.unpack(fill(memoryview(bytearray(_LENGTH.size))))
-    return Unpacker(io.BytesIO(fill(memoryview(bytearray(length))))).load()
