@@ -49,6 +49,10 @@ def add_data(signature: Signature, key: str, source: BoundSource, spec: DataSpec
 def add_source(signature: Signature, key: str, source: BoundSource, spec: DataSpec, probe: str | None) -> None:
     signature.add(f"{key} (samples)", source.length)
     signature.add(f"{key}.shuffle", source.shuffle)
+    for suffix, value in source.order_settings().items():
+        signature.add(key + suffix, value)
+    if spec.sampler is not None:
+        signature.add_component(spec.sampler, key=f"{key}.sampler")
     if (fingerprint := fingerprint_of(source.dataset)) is None:
         signature.add_movable(spec.source, key)
     signature.add(f"{key} (content)", fingerprint or probe)

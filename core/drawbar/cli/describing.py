@@ -7,6 +7,7 @@ import json
 import sys
 from typing import Any
 
+from drawbar.assembly.samplers import DATASET_PARAMETERS
 from drawbar.base.registry import PluginEntry
 from drawbar.components.spec import option_parameters
 from drawbar.config.parsing import to_yaml
@@ -28,6 +29,8 @@ def _describe(kind: str, target: Any) -> dict[str, Any]:
         return {"doc": "\n\n".join(filter(None, parts)).strip(), "options": []}
     parameters = option_parameters(target, kind, passed=int(kind == "optimizers"))[0]
     schema = options_schema(target, parameters, "computed")
+    if kind == "samplers":
+        parameters = {name: each for name, each in parameters.items() if name not in DATASET_PARAMETERS}
     return {
         "doc": doc_of(target),
         "options": [_option(kind, option) for option in options_of(target, parameters)],
@@ -41,6 +44,8 @@ def _option(kind: str, option: Option) -> dict[str, Any]:
     info = {"name": option.name, "type": type_text(option.annotation), "required": option.required}
     if (kind, option.name, option.required) == ("schedules", "total_steps", True):
         return info | {"required": False, "default": None, "doc": option.doc or "By default the run's budget."}
+    if (kind, option.name) == ("samplers", "batch_size"):
+        return info | {"required": False, "default": None, "doc": option.doc or "By default `global_batch_size`."}
     return info | {"default": option.default, "doc": option.doc}
 
 

@@ -27,7 +27,7 @@ def compare_split(loop: Loop, path: str = MAIN_LOSS) -> tuple[str, list[str]]:
     if getattr(job.runner.losses[path], "couples_samples", False):
         return "no, and it says so: it couples samples", []
     planned = planner.plan(Cursor(0, {}))
-    size = -(-planner.batch_size // job.config.training.gradient_accumulation)
+    size = -(-len(planned[0] if planned else ()) // job.config.training.gradient_accumulation)
     if planned is None or size < 2:
         return "not checked: a micro-batch has one sample", []
     if any(source.iterable for source in planner.sources.values()):

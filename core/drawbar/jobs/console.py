@@ -84,7 +84,7 @@ class Console:
                 self._bar.stop()
                 self._bar = None
 
-    def step_done(self, step: int, outcome: StepOutcome | None) -> None:
+    def step_done(self, step: int, outcome: StepOutcome | None, epochs: float | None) -> None:
         if self._bar is None or time.monotonic() < self._next_redraw:
             return
         self._next_redraw = time.monotonic() + _REDRAW_EVERY_IN_S
@@ -93,6 +93,8 @@ class Console:
         task = self._bar.tasks[0]
         self._bar.update(task.id, completed=step)
         metrics = [] if math.isnan(self._loss) else [f"loss {format_number(self._loss)}"]
+        if epochs is not None:
+            metrics.insert(0, f"epoch {epochs:,.2f}")
         if task.speed:
             rate = f"{task.speed:,.1f} steps/s" if task.speed >= 1 else f"{1 / task.speed:,.1f} s/step"
             metrics += [rate, f"{duration((self._total_steps - step) / task.speed)} left"]

@@ -38,4 +38,5 @@ def for_sources(assembly: Assembly, mesh: Mesh, sources: Iterable[object], more:
     for each in sources:
         if isinstance(each, BoundSource):
             values |= {f"{each.path} (samples)": each.length, f"{each.path} (content)": fingerprint_of(each.dataset)}
+            values |= {each.path + suffix: value for suffix, value in each.order_settings().items()}
     require_same(mesh, values)

@@ -16,6 +16,7 @@ from drawbar.testing.learning import check_loss, check_model
 from drawbar.testing.mixers import check_mixer
 from drawbar.testing.observing import check_callback, check_metric
 from drawbar.testing.running import TinyRun, tiny_run
+from drawbar.testing.samplers import check_sampler
 from drawbar.testing.sources import check_source
 from drawbar.testing.updating import check_optimizer, check_precision, check_schedule, check_update
 from drawbar.testing.writers import check_writer
@@ -33,6 +34,7 @@ __all__ = [
     "check_optimizer",
     "check_precision",
     "check_preset",
+    "check_sampler",
     "check_schedule",
     "check_source",
     "check_update",

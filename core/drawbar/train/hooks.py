@@ -108,6 +108,8 @@ def implementations_of(component: object, path: str) -> dict[str, Callable[..., 
         if (options := getattr(member, _MARK, None)) is not None:
             found[name] = method = member if is_function else getattr(component, name)
             _check_marked(method, options["specname"] or name, options["wrapper"] or options["hookwrapper"], path)
+        elif name == "on_epoch_end":  # datasets and other frameworks' callbacks often have such a method
+            continue
         elif name in _ARGUMENTS and path != "model":  # a model may come from another framework, with its hooks
             raise ConfigError(f"{name} would never be called. Put @drawbar.hookimpl above it.", path)
         elif path.startswith("callbacks.") and name.startswith("on_"):  # most likely another framework's hook

@@ -68,6 +68,17 @@ class Run:
         return self._job.total_steps
 
     @property
+    def epochs(self) -> float | None:
+        """The epochs done; `None` unless this is training on a single source that has a length."""
+        return self._job.progress.epochs
+
+    @property
+    def is_eval_step(self) -> bool:
+        """Whether `eval_every_n` or `eval_every_n_epochs` falls on `step`. The last step is evaluated regardless."""
+        training = self._job.config.training
+        return self._job.progress.is_at_interval(training.eval_every_n, training.eval_every_n_epochs)
+
+    @property
     def rank(self) -> int:
         return self._job.runner.mesh.rank
 
