@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+BufferSlot = tuple["nn.Module", str]
+
 # What torch.compile and checkpoint_wrapper put into a state_dict's keys.
 _COMPILED, _CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 
@@ -36,3 +38,17 @@ def names_by_tensor(model: nn.Module) -> dict[Tensor, list[str]]:
 def model_state(model: nn.Module) -> dict[str, Any]:
     """The model's own parameters, buffers and extra state, not copies. Tied names give the same object."""
     return {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """Its own buffers. torch's public names leave out those that are `None`."""
+    return module._buffers
+
+
+def buffer_slots(model: nn.Module) -> dict[str, BufferSlot]:
+    """The module and attribute of each buffer, by its plain name."""
+    return {
+        plain_name(f"{path}.{name}".lstrip(".")): (module, name)
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name in buffers_of(module)
+    }

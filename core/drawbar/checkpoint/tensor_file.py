@@ -37,6 +37,8 @@ _TYPES = {
     "C64": torch.complex64,
 }
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
+_AS_PAIRS = "drawbar.complex"
+"""The format has no complex128 or complex32. They are stored as pairs of reals, and this metadata key lists them."""
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER = 100_000_000  # the format's own limit
 _CHUNK = 32 * 2**20
@@ -44,6 +46,9 @@ _CHUNK = 32 * 2**20
 
 def chunks_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> list[bytes | memoryview]:
     """A file's content, as views of the tensors' own memory."""
+    if pairs := [name for name, tensor in tensors.items() if tensor.is_complex() and tensor.dtype not in _CODES]:
+        tensors = {**tensors, **{name: torch.view_as_real(tensors[name].resolve_conj()) for name in pairs}}
+        metadata = {**metadata, _AS_PAIRS: json.dumps(pairs)}
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     chunks: list[bytes | memoryview] = []
     offset = 0
@@ -78,6 +83,8 @@ class TensorFile:
                     f"{location} holds tensors of type {min(unknown)}, which this Drawbar cannot read"
                 )
             self.dtypes = {name: _TYPES[entry["dtype"]] for name, entry in header.items()}
+            for name in json.loads(self.metadata.get(_AS_PAIRS, "[]")):
+                self.shapes[name], self.dtypes[name] = self.shapes[name][:-1], self.dtypes[name].to_complex()
             self._starts = {name: entry["data_offsets"][0] for name, entry in header.items()}
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{location} is not a safetensors file: {error}") from None

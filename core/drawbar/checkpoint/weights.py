@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,14 +14,18 @@ from torch import Tensor, nn
 
 from drawbar.base.codec import is_reference
 from drawbar.base.errors import CheckpointError, abridge, counted, suggest
-from drawbar.base.naming import model_state, plain_name
+from drawbar.base.naming import BufferSlot, buffer_slots, buffers_of, model_state, plain_name
 from drawbar.base.protocols import TensorShard
 from drawbar.base.storage import Location
 from drawbar.checkpoint.format import WEIGHTS_PREFIX, Checkpoint, Section, ShardOf, unsharded
+from drawbar.checkpoint.published import INDEX, SAFETENSORS, find_published, read_torch_file, shards_of
 from drawbar.checkpoint.store import find_checkpoint
 
 Stored = dict[str, tuple["Section | _InMemory", Any]]
 """For each name, the section that holds it and its encoded value."""
+
+RESIZED = "resized_buffers"
+"""The manifest's list of the buffers whose shape training has changed."""
 
 
 @attrs.frozen
@@ -80,8 +84,9 @@ def load_weights(
     rename: Mapping[str, str] | None = None,
     shard_of: ShardOf = unsharded,
 ) -> LoadReport:
-    """Read weights into `model` from a run's `save_dir`, one checkpoint's folder, a .safetensors file or a mapping.
+    """Read weights into `model` from a run's `save_dir`, one checkpoint's folder, published weights or a mapping.
 
+    Published weights are a .safetensors file, a torch file, an index of shards, or a `save_pretrained` folder.
     `checkpoint` is a step or "best"; the default is the newest valid one. `weights` picks named weights, such as
     "ema". `rename` maps prefixes of stored names to the model's, and `skip` holds patterns of the model's names to
     leave alone. With `strict`, any other difference is an error, raised before the model is touched.
@@ -91,8 +96,7 @@ def load_weights(
     if isinstance(path, Mapping):
         if checkpoint is not None or weights is not None:
             raise CheckpointError("a mapping holds one set of weights, so there is none to choose")
-        origin, held = "the state dict", _InMemory(path, shard_of)
-        stored = {name: (held, {"$tensor": name, "shape": list(tensor.shape)}) for name, tensor in path.items()}
+        origin, stored = "the state dict", _in_memory(path, shard_of)
     else:
         origin, stored = str(path), open_weights(Location(path), checkpoint, weights, shard_of)[0]
     for old in rename or {}:
@@ -119,12 +123,11 @@ def open_weights(
     shard_of: ShardOf = unsharded,
     verify: Callable[[Checkpoint], str | None] | None = None,
 ) -> tuple[Stored, Checkpoint | None]:
-    if path.name.endswith(".safetensors"):
-        if which is not None or weights is not None:
+    if published := find_published(path):
+        if which is not None:
             raise CheckpointError(f"{path} holds one set of weights, so there is none to choose")
-        if not path.exists():
-            raise CheckpointError(f"{path} does not exist")
-        return _entries(Section({0: path}, shard_of)), None
+        stored = _open_published(published, weights, shard_of)
+        return {plain_name(name): entry for name, entry in stored.items()}, None
     needed = ["model", f"{WEIGHTS_PREFIX}{weights}"]
     checkpoint = find_checkpoint(path, which, verify or (lambda candidate: candidate.verify(needed)))
     return stored_weights(checkpoint, weights, shard_of), checkpoint
@@ -135,6 +138,8 @@ def stored_weights(checkpoint: Checkpoint, weights: str | None = None, shard_of:
     for file in checkpoint.frozen:
         stored |= _entries(checkpoint.frozen_section(file, shard_of))
     stored |= _entries(checkpoint.section("model", shard_of))
+    for name in stored.keys() & checkpoint.manifest.get(RESIZED, ()):
+        stored[name] = stored[name][0], stored[name][1] | {RESIZED: True}
     if weights is None:
         return stored
     if weights not in checkpoint.weight_names:
@@ -158,8 +163,14 @@ def read_named_weights(
     return {name: {key: s.read(value, own.get(key)) for key, value in s.tree.items()} for name, s in sections.items()}
 
 
-def fill_model(model: nn.Module, stored: Stored, origin: str, strict: bool, skip: Sequence[str] = ()) -> LoadReport:
+def fill_model(
+    model: nn.Module, stored: Stored, origin: str, strict: bool, skip: Sequence[str] = (), any_shape: bool = False
+) -> LoadReport:
+    """A buffer takes the stored shape if it is `None` or empty, if training resized it, or with `any_shape`."""
     state = model_state(model)
+    wanted = [name for name in stored if not any(fnmatchcase(name, pattern) for pattern in skip)]
+    buffers = _buffers_to_replace(model, stored, wanted, any_shape)
+    state |= {name: torch.empty(stored[name][1]["shape"], device="meta") for name in buffers}
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in [*state, *stored]):
             raise CheckpointError(f"the skip pattern '{pattern}' matches no name. {suggest(pattern, state)}")
@@ -173,27 +184,65 @@ def fill_model(model: nn.Module, stored: Stored, origin: str, strict: bool, skip
     through_model = {}
     for name in filter(stored.__contains__, report.loaded):
         (section, value), target = stored[name], state[name]
-        if id(target) not in own or not is_reference(value):
+        if name in buffers:
+            _replace_buffer(model, *buffers[name], section.read(value))
+        elif id(target) in own and is_reference(value):
+            section.fill(target, value)
+        else:
             through_model[name] = section.read(value)  # extra state, and what a state_dict hook made up
-            continue
-        if list(target.shape) != value["shape"]:
-            target.resize_(value["shape"])
-        section.fill(target, value)
     if through_model:
         wrapped = {plain_name(name): name for name in model.state_dict()}
         model.load_state_dict({wrapped[name]: value for name, value in through_model.items()}, strict=False)
     return report
 
 
-def adopt_buffers(model: nn.Module, stored: Stored, device: torch.device) -> None:
-    """For a resume: a buffer that was `None` or of another shape when built gets the shape that it had grown to."""
-    for prefix, module in model.named_modules():
-        for name, buffer in list(module._buffers.items()):
-            if (key := plain_name(f"{prefix}.{name}".lstrip("."))) not in stored:
-                continue
-            section, value = stored[key]
-            if is_reference(value) and (buffer is None or list(buffer.shape) != value["shape"]):
-                setattr(module, name, section.read(value).to(device))
+def _buffers_to_replace(
+    model: nn.Module, stored: Stored, names: Collection[str], any_shape: bool
+) -> dict[str, BufferSlot]:
+    slots, modules = buffer_slots(model), {plain_name(name): module for name, module in model.named_modules()}
+    found = {}
+    for name in names:
+        if not is_reference(value := stored[name][1]):
+            continue
+        path, _, attribute = name.rpartition(".")
+        if name in slots:
+            buffer = buffers_of(slots[name][0])[attribute]
+            may_grow = buffer is None or any_shape or RESIZED in value or not buffer.numel()
+            if may_grow and (buffer is None or list(buffer.shape) != value["shape"]):
+                found[name] = slots[name]
+        elif RESIZED in value and path in modules and not hasattr(modules[path], attribute):
+            found[name] = modules[path], attribute  # it was registered in a forward pass
+    return found
+
+
+def _replace_buffer(model: nn.Module, module: nn.Module, name: str, value: Tensor) -> None:
+    if (old := buffers_of(module).get(name)) is not None:
+        setattr(module, name, value.to(old.device))
+    else:
+        module.register_buffer(name, value.to(next(model.parameters(), value).device))
+
+
+def _open_published(file: Location, weights: str | None, shard_of: ShardOf) -> Stored:
+    if not file.name.endswith((SAFETENSORS, INDEX)):
+        return _in_memory(read_torch_file(file, weights), shard_of)
+    if weights is not None:
+        raise CheckpointError(f"{file} holds one set of weights, so there is none to choose")
+    if file.name.endswith(SAFETENSORS):
+        return _entries(Section({0: file}, shard_of))
+    stored: Stored = {}
+    for name, tensors in shards_of(file).items():
+        if name.endswith(INDEX):
+            raise CheckpointError(f"{file} names another index, {name!r}")
+        shard = _open_published(file.sibling(name), None, shard_of)
+        if lacking := [each for each in tensors if each not in shard]:
+            raise CheckpointError(f"{file.sibling(name)} lacks {abridge(lacking)}, which {file.name} places there")
+        stored |= {each: shard[each] for each in tensors}
+    return stored
+
+
+def _in_memory(tensors: Mapping[str, Tensor], shard_of: ShardOf) -> Stored:
+    held = _InMemory(tensors, shard_of)
+    return {name: (held, {"$tensor": name, "shape": list(tensor.shape)}) for name, tensor in tensors.items()}
 
 
 def _entries(section: Section) -> Stored:
@@ -213,14 +262,13 @@ def _compare(state: Mapping[str, Any], stored: Stored, skip: Sequence[str]) -> L
             report.skipped.append(name)
         elif name not in stored:
             (report.loaded if id(value) in covered else report.missing).append(name)
-        elif is_reference(stored[name][1]) and not _takes_shape(value, stored[name][1]["shape"]):
+        elif is_reference(stored[name][1]) and not _takes_shape(name, value, stored[name][1]["shape"]):
             report.mismatched.append(name)
         else:
             report.loaded.append(name)
     return report
 
 
-def _takes_shape(value: Any, shape: list[int]) -> bool:
-    """A buffer that starts empty, as a quantisation observer's does, takes whatever shape was stored."""
-    grows = isinstance(value, Tensor) and not isinstance(value, nn.Parameter) and value.numel() == 0
-    return not isinstance(value, Tensor) or grows or list(value.shape) == shape
+def _takes_shape(name: str, value: Any, shape: list[int]) -> bool:
+    """A module's extra state is whatever it makes of it."""
+    return not isinstance(value, Tensor) or name.endswith("_extra_state") or list(value.shape) == shape

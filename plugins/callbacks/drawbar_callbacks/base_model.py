@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 import drawbar
-from drawbar_callbacks import torch_file
 from drawbar_callbacks.common import as_list, log
 from drawbar_callbacks.running_stats import statistics_of
 
@@ -24,7 +23,7 @@ _NEED_PATH = ("checkpoint", "weights", "into", "rename", "skip", "strict")
 class LoadBaseModel:
     """Before training, calls the model's own `load_base_model()`, or loads what fits from `path`.
 
-    `path` is a run's save_dir, a checkpoint's folder, a .safetensors file or a weights-only torch file. `checkpoint`
+    `path` is a run's save_dir, a checkpoint's folder, or published weights as `load_weights` takes them. `checkpoint`
     is a step or "best", and `weights` picks named weights such as "ema". `rename` maps prefixes of the stored names,
     and `into` names the submodule that takes them. `skip` and `freeze` are patterns of the model's names. With
     `strict`, a name that is missing, unexpected or of another shape is an error.
@@ -105,7 +104,7 @@ class LoadBaseModel:
         rename = {"": inside} if inside else {}
         rename |= {old: inside + new for old, new in (self.rename or {}).items()}
         try:
-            options = self._source() | sharding
+            options = {"path": self.path, "checkpoint": self.checkpoint, "weights": self.weights, **sharding}
             report = drawbar.load_weights(model, strict=False, skip=as_list(self.skip), rename=rename, **options)
         except drawbar.CheckpointError as error:
             raise drawbar.ConfigError(str(error), "path") from None
@@ -115,14 +114,6 @@ class LoadBaseModel:
         if self.strict and not report.fits:
             raise drawbar.ConfigError(f"{origin} does not fit: {report}. Skip these, or turn this off.", "strict")
         log.info("Base model from %s%s: %s", origin, f", weights '{self.weights}'" if self.weights else "", report)
-
-    def _source(self) -> dict[str, Any]:
-        location = drawbar.Location(str(self.path))
-        if not location.name.endswith(torch_file.SUFFIXES):
-            return {"path": self.path, "checkpoint": self.checkpoint, "weights": self.weights}
-        if self.checkpoint is not None:
-            raise drawbar.ConfigError(f"chooses among a run's checkpoints, but {location} is one file", "checkpoint")
-        return {"path": torch_file.read_torch_file(location, self.weights)}
 
     def _freeze(self, model: nn.Module) -> None:
         parameters = dict(model.named_parameters(remove_duplicate=False))
