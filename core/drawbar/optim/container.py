@@ -5,83 +5,60 @@ from __future__ import annotations
 import copy
 import inspect
 import logging
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from drawbar.base.copy_on_use import CopyOnUse
 from drawbar.base.errors import ConfigError, DrawbarError, abridge, suggest
 from drawbar.base.naming import names_by_tensor
 from drawbar.base.protocols import Schedule
+from drawbar.base.tree import leaves
+from drawbar.optim import state as optimizer_state
+from drawbar.optim.master_weights import MasterWeights
+from drawbar.optim.rate import Rate
+from drawbar.optim.selection import GroupNames, Selection
+from drawbar.optim.state import Read, parameters_of
 
 DEFAULT_GROUP = "default"
 
 _HOW_TO_UNFREEZE = "To train a part from a later step, put it in optimizer.groups with a schedule that starts at 0."
 _log = logging.getLogger("drawbar")
 
-GroupNames = str | Sequence[str] | None
-
-
-class Selection(NamedTuple):
-    """Some of the named groups, their parameters, and all other parameters."""
-
-    names: tuple[str, ...]
-    parameters: list[Tensor]
-    others: list[Tensor]
-
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Freeze the other parameters and hide their gradients for a while."""
-        saved = [(each, each.grad, each.requires_grad) for each in self.others]
-        for parameter in self.others:
-            parameter.requires_grad_(False).grad = None
-        try:
-            yield
-        finally:
-            for parameter, gradient, requires_grad in saved:
-                parameter.requires_grad_(requires_grad).grad = gradient
-
-
-class _Rate:
-    """A group's learning rate: its base times the schedule's factor. A hook that sets the rate moves the base."""
-
-    def __init__(self, base: Any, schedule: Schedule | None) -> None:
-        self._base, self._last, self._factor, self._schedule = base, base, 1.0, schedule
-
-    def base_in(self, group: Mapping[str, Any]) -> Any:
-        rate: Any = group.get("lr")
-        if rate is not self._last and rate != self._last and self._factor:
-            self._base, self._last = rate / self._factor, rate
-        return self._base
-
-    def apply(self, group: dict[str, Any], steps_done: int) -> None:
-        if self._schedule is not None:
-            base, factor = self.base_in(group), self._schedule(steps_done)
-            if not isinstance(factor, int | float) or not 0 <= factor < math.inf:
-                raise ConfigError(f"gave {factor!r} at step {steps_done}, not a factor of 0 or more", "schedule")
-            group["lr"], self._factor = base * factor, factor
-            self._last = group["lr"]
-
 
 class Optimizers:
     """Has an optimizer's `param_groups`, `state`, `step` and `zero_grad`, over all of a run's optimizers."""
 
-    def __init__(self, optimizers: list[Optimizer], schedules: Mapping[str, Schedule | None], model: nn.Module) -> None:
-        self.optimizers = optimizers
-        self.parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
+    def __init__(
+        self,
+        build: Callable[[Mapping[str, str]], list[Optimizer]],
+        schedules: Mapping[str, Schedule | None],
+        model: nn.Module,
+    ) -> None:
+        """`build` is given the name of the optimizer that has stored state for each parameter."""
+        self._build, self._schedules = build, schedules
         self._names = {parameter: names[0] for parameter, names in names_by_tensor(model).items()}
+        self._adopt(build({}))
+
+    def _adopt(self, optimizers: list[Optimizer]) -> None:
+        self.optimizers, schedules = optimizers, self._schedules
+        self.parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
         self._initial = [copy.deepcopy(_settings(group)) for group in self.param_groups]
         self._rates = [
-            _Rate(group.get("lr"), schedules.get(_name(group), schedules[DEFAULT_GROUP])) for group in self.param_groups
+            Rate(group.get("lr"), schedules.get(_name(group), schedules[DEFAULT_GROUP])) for group in self.param_groups
         ]
         left_out = self._names.keys() - set(self.parameters)
         self._frozen = [parameter for parameter in left_out if not parameter.requires_grad]
         if idle := sorted(self._names[parameter] for parameter in left_out if parameter.requires_grad):
-            _log.warning("These trainable parameters are not in the optimizer, and will not change: %s", abridge(idle))
+            advice = "Add them to it, or freeze them with requires_grad_(False)."
+            raise ConfigError(f"lacks the trainable parameters {abridge(idle)}. {advice}", "optimizer")
+        self.masters = MasterWeights(optimizers)
+        self.with_modes: list[Any] = [each for each in optimizers if _has_modes(each)]
+        """Those that keep other weights for training than for evaluation, as schedule-free ones do."""
         # Only these are known to leave everything untouched when told of an overflow on the device.
         self.honour_found_inf = all(map(_is_fused_adam, optimizers))
         self._needing_closure = set(filter(_needs_closure, optimizers))
@@ -142,6 +119,46 @@ class Optimizers:
         closure: Callable[[], Any] | None = None,
     ) -> None:
         """Step the selected groups, by default all. `found_inf` makes fused Adam skip without the host reading it."""
+        if not self.masters.of:
+            return self._step(selection, found_inf, closure)
+
+        def with_the_model() -> Any:
+            assert closure is not None
+            self.masters.write_model()
+            loss = closure()
+            self.masters.read_model()
+            return loss
+
+        for name in selection.names if selection else ():
+            self.select(name)  # while the groups hold the model's parameters, since a closure may ask
+        with self.masters.updating():
+            return self._step(selection, found_inf, closure and with_the_model)
+
+    def set_mode(self, training: bool) -> None:
+        if self.with_modes:
+            with self.masters.updating():
+                for optimizer in self.with_modes:
+                    optimizer.train() if training else optimizer.eval()
+
+    @contextmanager
+    def eval_weights(self) -> Iterator[None]:
+        """Put the weights for evaluation in the model. Going there and back rounds, so copies are restored after."""
+        if not self.with_modes:
+            yield
+            return
+        self.set_mode(training=True)
+        states = [leaf for _, leaf in leaves(list(self.state.values())) if isinstance(leaf, Tensor)]
+        copies = CopyOnUse([*self.parameters, *self.masters.of.values(), *states])
+        try:
+            with copies:
+                self.set_mode(training=False)
+            yield
+        finally:
+            with copies:
+                self.set_mode(training=True)
+            copies.restore()
+
+    def _step(self, selection: Selection | None, found_inf: Tensor | None, closure: Callable[[], Any] | None) -> None:
         for optimizer in self.optimizers:
             groups = chosen = optimizer.param_groups
             if selection and selection.others:  # some optimizers count steps in a group, gradient or not
@@ -182,13 +199,14 @@ class Optimizers:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        """By parameter name, so that it fits whatever grouping and sharding the next run has."""
-        parameters = {
-            self._names[parameter]: {"optimizer": type(optimizer).__name__, "state": dict(state)}
-            for optimizer in self.optimizers
-            for parameter, state in optimizer.state.items()
-            if isinstance(parameter, Tensor) and state
-        }
+        parameters: dict[str, Any] = {}
+        extra, names = {}, self._names_in_order()
+        with self.masters.in_optimizers():
+            for number, optimizer in enumerate(self.optimizers):
+                by_name, extra[f"{number}.{type(optimizer).__name__}"] = optimizer_state.unpack(
+                    optimizer, names[number]
+                )
+                parameters |= by_name
         # The config sets the options. What changed since then is state: some optimizers keep estimates in the group.
         groups = [
             {
@@ -199,43 +217,61 @@ class Optimizers:
             for (group, rate), initial in zip(self._groups_with_rates(), self._initial, strict=True)
         ]
         shared = [{key: value for key, value in o.state.items() if isinstance(key, str)} for o in self.optimizers]
-        return {"parameters": parameters, "groups": groups, "shared": shared}
+        optional = {
+            "extra": {key: value for key, value in extra.items() if value},
+            "master_weights": {self._names[each]: master for each, master in self.masters.of.items()},
+            # The checkpoint's model has the weights for evaluation.
+            "training_weights": {self._names[p]: p for each in self.with_modes for p in parameters_of(each)},
+        }
+        required = {"parameters": parameters, "groups": groups, "shared": shared}
+        return required | {key: value for key, value in optional.items() if value}
 
     def load_state_dict(
-        self,
-        saved: Mapping[str, Any],
-        read: Callable[[Any, Tensor | None], Any],
-        wanted: Collection[str],
-        with_groups: bool = False,
+        self, saved: Mapping[str, Any], read: Read, wanted: Collection[str], with_groups: bool = False
     ) -> list[str]:
-        """Load the state of the `wanted` parameters and return their names; `with_groups`, also what groups gained.
-
-        `read(tree, parameter)` fetches a tree's tensors, laying out like `parameter` those that have its shape.
-        """
-        loaded, unfit = [], []
-        for optimizer in self.optimizers:
-            packed = optimizer.state_dict()
-            for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-                name = self._names[parameter]
-                if name in saved["parameters"] and name in wanted:
-                    if saved["parameters"][name]["optimizer"] == type(optimizer).__name__:
-                        packed["state"][number] = read(saved["parameters"][name]["state"], parameter)
-                        loaded.append(name)
-                    else:
-                        unfit.append(name)
-            optimizer.load_state_dict(packed)
-            _undo_casts(optimizer, packed["state"])
+        """Load the state of the `wanted` parameters and return their names; `with_groups`, also what groups gained."""
+        kinds = {name: entry["optimizer"] for name, entry in saved["parameters"].items() if name in wanted}
+        if self._of_another_kind(kinds):
+            self._adopt(self._build(kinds))
+        unfit, names = self._of_another_kind(kinds), self._names_in_order()
+        loaded = [name for each in names for name in each if name in kinds and name not in unfit]
+        weights = {self._names[each]: each for each in self.parameters if self._names[each] in wanted}
+        if self.with_modes and not unfit and "training_weights" in saved:
+            self.set_mode(training=True)
+            _fill(weights, saved["training_weights"], read)
+        masters = {name: self.masters.of[each] for name, each in weights.items() if each in self.masters.of}
+        _fill(masters, saved.get("master_weights", {}), read)
+        with self.masters.in_optimizers():
+            for number, optimizer in enumerate(self.optimizers):
+                states = {
+                    slot: read(saved["parameters"][name]["state"], parameter)
+                    for slot, (name, parameter) in enumerate(zip(names[number], parameters_of(optimizer), strict=True))
+                    if kinds.get(name) == type(optimizer).__name__
+                }
+                extra = saved.get("extra", {}).get(f"{number}.{type(optimizer).__name__}", {})
+                extra = read(extra, None) if weights.keys() >= set(names[number]) else {}
+                optimizer_state.load(optimizer, states, extra, set(self.masters.of.values()))
         if unfit:
             _log.warning("These parameters had another optimizer, so their state starts anew: %s", abridge(unfit))
         elif with_groups and len(saved["groups"]) == len(self.param_groups):
-            for (group, rate), changed in zip(self._groups_with_rates(), read(saved["groups"], None), strict=True):
+            changes = zip(self._groups_with_rates(), read(saved["groups"], None), self._initial, strict=True)
+            for (group, rate), changed, initial in changes:
                 group.update(changed)
                 rate.base_in(group)
+                for key in changed.keys() - {"lr"}:  # an optimizer that the user holds may have had it from the start
+                    initial.pop(key, None)
             for optimizer, shared in zip(self.optimizers, read(saved["shared"], None), strict=False):
                 optimizer.state.update(shared)
         return loaded
 
-    def _groups_with_rates(self) -> Iterator[tuple[dict[str, Any], _Rate]]:
+    def _names_in_order(self) -> list[list[str]]:
+        return [[self._names[parameter] for parameter in parameters_of(each)] for each in self.optimizers]
+
+    def _of_another_kind(self, kinds: Mapping[str, str]) -> list[str]:
+        pairs = zip(self.optimizers, self._names_in_order(), strict=True)
+        return [n for optimizer, names in pairs for n in names if n in kinds and kinds[n] != type(optimizer).__name__]
+
+    def _groups_with_rates(self) -> Iterator[tuple[dict[str, Any], Rate]]:
         if len(groups := self.param_groups) != len(self._rates):
             raise DrawbarError(f"the optimizer's groups were changed during the run. {_HOW_TO_UNFREEZE}")
         return zip(groups, self._rates, strict=True)
@@ -255,13 +291,13 @@ def _needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
-def _undo_casts(optimizer: Optimizer, given: Mapping[int, Mapping[str, Any]]) -> None:
-    """torch loads all state in the parameter's type, which would round float32 moments of bfloat16 weights."""
-    for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-        for key, value in given.get(number, {}).items():
-            loaded = optimizer.state[parameter][key]
-            if key != "step" and isinstance(value, Tensor) and loaded.dtype != value.dtype:
-                optimizer.state[parameter][key] = value.to(loaded.device)
+def _has_modes(optimizer: Optimizer) -> bool:
+    return callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None))
+
+
+def _fill(tensors: Mapping[str, Tensor], saved: Mapping[str, Any], read: Read) -> None:
+    for name in filter(saved.__contains__, tensors):
+        tensors[name].detach().copy_(read(saved[name], tensors[name]))
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:

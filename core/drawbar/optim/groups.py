@@ -17,7 +17,7 @@ from drawbar.base.protocols import Schedule
 from drawbar.components.spec import ComponentSpec, Resolver
 from drawbar.config.strict import structure
 from drawbar.optim.container import DEFAULT_GROUP, Optimizers
-from drawbar.optim.optimizers import is_sharded
+from drawbar.optim.optimizers import is_sharded, muon
 
 
 @attrs.frozen
@@ -61,8 +61,11 @@ class OptimizerSpec:
     def build(self, model: nn.Module, by_path: Mapping[str, Schedule]) -> Optimizers:
         """`by_path` has what was built from `schedules`."""
         by_group = {group.name: by_path[group.schedule.path] for group in self._groups if group.schedule}
-        optimizers = [self._given(model)] if self._main.factory is None else self._build_optimizers(model)
-        return Optimizers(optimizers, by_group | {DEFAULT_GROUP: by_path.get("schedule")}, model)
+
+        def build(stored_with: Mapping[str, str]) -> list[Optimizer]:
+            return [self._given(model)] if self._main.factory is None else self._build_optimizers(model, stored_with)
+
+        return Optimizers(build, by_group | {DEFAULT_GROUP: by_path.get("schedule")}, model)
 
     def _resolve_group(self, resolver: Resolver, main: dict[str, Any], name: str, entry: dict[str, Any]) -> _Group:
         path, entry = f"optimizer.groups.{name}", dict(entry)
@@ -90,11 +93,12 @@ class OptimizerSpec:
             raise ConfigError("holds parameters that are not the model's. Give its class or name instead.", "optimizer")
         return optimizer
 
-    def _build_optimizers(self, model: nn.Module) -> list[Optimizer]:
+    def _build_optimizers(self, model: nn.Module, stored_with: Mapping[str, str]) -> list[Optimizer]:
         left = {parameter: names for parameter, names in names_by_tensor(model).items() if parameter.requires_grad}
         if not left:
             raise ConfigError("has no trainable parameters", "model")
         sparse = {module.weight for module in model.modules() if getattr(module, "sparse", None) is True}
+        for_adamw = {p for p in _embeddings_and_head(model) if p in left and stored_with.get(left[p][0]) != "Muon"}
         shared, optimizers = [], []
         for group in self._groups:
             members = _torch_group(group.name, _take_matches(group, left, model), sparse)
@@ -106,7 +110,20 @@ class OptimizerSpec:
                 optimizers += _call(group.optimizer, [members])
         if left:
             shared.insert(0, _torch_group(DEFAULT_GROUP, list(left), sparse))
+        if self._main.factory is muon:
+            shared = [group | {"for_adamw": for_adamw} for group in shared]
         return (_call(self._main, shared) if shared else []) + optimizers
+
+
+def _embeddings_and_head(model: nn.Module) -> list[Any]:
+    """The matrices that Muon is not meant for. A head is known by `get_output_embeddings`, its name or its size."""
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    vocabularies = {layer.num_embeddings for layer in layers}
+    for name, last in [each for each in model.named_modules() if isinstance(each[1], nn.Linear)][-1:]:
+        if last.out_features in vocabularies or name.endswith(("head", "classifier", "score")):
+            layers.append(last)
+    layers += [each.get_output_embeddings() for each in model.modules() if hasattr(each, "get_output_embeddings")]
+    return [layer.weight for layer in layers if hasattr(layer, "weight")]
 
 
 def _own_keys(group: ComponentSpec, main: ComponentSpec) -> list[str]:

@@ -66,15 +66,17 @@ def muon(
     ns_steps: int = 5,
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = "match_rms_adamw",
 ) -> list[Optimizer]:
-    """`torch.optim.Muon` and its options, for matrices. AdamW at the same rate and decay trains the rest.
+    """`torch.optim.Muon` and its options, for hidden matrices. AdamW at the same rate and decay trains the rest.
 
     By default Muon's updates are scaled to the size of AdamW's, so that one rate suits both.
     """
     matrices, others = [], []
     for group in groups:
         shared = {key: group[key] for key in ("name", "lr", "weight_decay") if key in group}
-        matrices.append(group | {"params": [p for p in group["params"] if _is_matrix(p)]})
-        others.append(shared | {"params": [p for p in group["params"] if not _is_matrix(p)]})
+        hidden = {p for p in group["params"] if _is_matrix(p)}.difference(group.get("for_adamw", ()))
+        own = {key: value for key, value in group.items() if key != "for_adamw"}
+        matrices.append(own | {"params": [p for p in group["params"] if p in hidden]})
+        others.append(shared | {"params": [p for p in group["params"] if p not in hidden]})
     matrices, others = ([group for group in part if group["params"]] for part in (matrices, others))
     optimizers: list[Optimizer] = []
     if matrices:
