@@ -6,10 +6,12 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from drawbar.base.errors import ConfigError
-from drawbar.base.naming import name_of
+from drawbar.base.naming import buffer_slots, name_of
+from drawbar.base.tree import leaves, map_leaves
 from drawbar.components.spec import Component
 
 _PAIRS = {
@@ -40,7 +42,7 @@ class ComponentStates:
                     raise ConfigError(f"has {save} but no {load}, so its state would be lost", path)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._collect("state_dict")
+        return _with_devices(self._collect("state_dict"))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         has_callbacks = any(path.startswith("callbacks.") for path in self._instances)
@@ -48,10 +50,12 @@ class ComponentStates:
             if saved[path]["state"] and path.startswith("callbacks.") and has_callbacks:
                 _log.warning("The checkpoint has state of %s, which is gone or renamed. That state is dropped.", path)
         for instance, (state,) in self._matches("state_dict", [saved]):
+            if isinstance(instance, nn.Module):
+                _resize_buffers(instance, state)
             instance.load_state_dict(state)
 
     def rank_state_dict(self) -> dict[str, Any]:
-        return self._collect("rank_state_dict")
+        return _with_devices(self._collect("rank_state_dict"))
 
     def load_rank_state_dicts(self, saved: Sequence[Mapping[str, Any]]) -> None:
         for instance, states in self._matches("rank_state_dict", saved):
@@ -71,6 +75,21 @@ class ComponentStates:
     def match_weight_owners(self, owners: Mapping[str, Any]) -> list[tuple[Any, list[str]]]:
         """Each component that can take saved named weights, with their names."""
         return [(instance, names) for instance, (names,) in self._matches("named_weights", [owners])]
+
+    def lost(self, *saved: Mapping[str, Any]) -> list[str]:
+        """What would start anew, although `saved` has state that may be its own under a former name."""
+        entries = {path: entry for each in saved for path, entry in each.items() if entry["state"]}
+        stateful = {path: _class_name(each) for method in _PAIRS for path, each in self._having(method).items()}
+        found = [
+            f"{path} was saved by the class {entries[path]['use']} and is now {now}"
+            for path, now in stateful.items()
+            if path in entries and entries[path]["use"] != now
+        ]
+        gone = [path for path in entries if path.startswith("callbacks.") and path not in stateful]
+        new = [path for path in stateful if path.startswith("callbacks.") and all(path not in each for each in saved)]
+        if gone and new:
+            found.append(f"{', '.join(gone)} has state and is gone, while {', '.join(new)} is new")
+        return found
 
     def _having(self, method: str) -> dict[str, Any]:
         return {
@@ -98,6 +117,31 @@ class ComponentStates:
 def without_changed(saved: Mapping[str, Any], changed: Sequence[str]) -> dict[str, Any]:
     """Saved component states, less those of components whose options are among the `changed` keys."""
     return {path: saved[path] for path in saved if not any(f"{key}.".startswith(f"{path}.") for key in changed)}
+
+
+def on_device(saved: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """Saved component states, with the tensors that were on an accelerator moved to `device`."""
+
+    def moved(state: Any, paths: Sequence[str]) -> Any:
+        tensors = {id(leaf): leaf.to(device) for path, leaf in leaves(state) if path in paths}
+        return map_leaves(lambda leaf: tensors.get(id(leaf), leaf), state) if tensors else state
+
+    return {path: entry | {"state": moved(entry["state"], entry.get("on_device", ()))} for path, entry in saved.items()}
+
+
+def _with_devices(entries: dict[str, Any]) -> dict[str, Any]:
+    for entry in entries.values():
+        if paths := [path for path, leaf in leaves(entry["state"]) if isinstance(leaf, Tensor) and not leaf.is_cpu]:
+            entry["on_device"] = paths
+    return entries
+
+
+def _resize_buffers(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """torch refuses to load a buffer that was `None` or of another shape when the module was built."""
+    for name, (owner, attribute) in buffer_slots(module).items():
+        buffer, value = getattr(owner, attribute), state.get(name)
+        if isinstance(value, Tensor) and (buffer is None or buffer.shape != value.shape):
+            setattr(owner, attribute, torch.empty_like(value, device=(value if buffer is None else buffer).device))
 
 
 def _class_name(instance: Any) -> str:

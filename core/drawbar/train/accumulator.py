@@ -98,6 +98,21 @@ class MetricAccumulator:
         self._pending.clear()
 
 
+def for_logging(result: LossResult) -> LossResult:
+    """Without its outputs, which may be large. A metric may be a view of a parameter, and is read before that moves."""
+    if not (result.outputs or result.metrics):
+        return result
+    metrics: dict[str, Any] = {
+        name: tuple(map(_current, value)) if isinstance(value, tuple) else _current(value)
+        for name, value in result.metrics.items()
+    }
+    return LossResult(total=result.total, weight=result.weight, metrics=metrics, terms=result.terms)
+
+
+def _current(value: Any) -> Number:
+    return value.detach().clone() if _on_device(value) else number(value)
+
+
 def number(value: Number) -> float:
     return float(value.item() if isinstance(value, Tensor) else value)
 

@@ -17,8 +17,8 @@ from drawbar.checkpoint.format import WEIGHTS_PREFIX, Checkpoint
 from drawbar.checkpoint.frozen import FrozenFiles, without
 from drawbar.checkpoint.retention import Retention
 from drawbar.checkpoint.saver import RANK_SECTION, Saver, Snapshot
-from drawbar.checkpoint.weights import adopt_buffers, fill_model, read_named_weights, stored_weights
-from drawbar.components.state import without_changed
+from drawbar.checkpoint.weights import RESIZED, fill_model, read_named_weights, stored_weights
+from drawbar.components.state import on_device, without_changed
 from drawbar.optim.container import Optimizers
 from drawbar.train.run import Job
 
@@ -55,7 +55,10 @@ class CheckpointManager:
         """`manifest` has what is the same for every save. `before_commit` is told whether the run is finished."""
         self.retention = retention
         self.last_path: str | None = None
-        self._job, self._optimizers, self._states, self._rank_states = job, optimizers, states, rank_states
+        self._job, self._optimizers, runner = job, optimizers, job.runner
+        self._states: Mapping[str, Stateful] = {**states, "modes": runner.modes}
+        own = {"generators": runner.generators, "buffers": runner.buffers, "shapes": runner.shapes}
+        self._rank_states: Mapping[str, Any] = {**rank_states, **own}
         self._manifest, self._before_commit = manifest, before_commit
         self._mesh, self._model, self._progress = job.runner.mesh, job.runner.model, job.progress
         self.saver = Saver(retention.store, self._mesh, self._committed)
@@ -67,6 +70,8 @@ class CheckpointManager:
         """Before the first step. State that cannot be stored should fail now, not at the first save."""
         for state in (self._job.states.state_dict(), self._job.states.rank_state_dict()):
             Encoder().encode(state)
+        Encoder().encode(self._optimizers.state_dict(), "optimizer")
+        self._job.runner.modes.begin()
         if not self._progress.resumed:
             self._frozen.begin(model_state(self._model))
 
@@ -82,7 +87,8 @@ class CheckpointManager:
         )  # no rank writes once the lease is lost
         step, finished, metrics = self._progress.step, self._progress.finished, self._progress.metrics()
         self.retention.add(step, metrics)
-        frozen = self._frozen.update(weights := model_state(self._model))
+        shared = {name: each.state_dict() for name, each in self._states.items()}
+        frozen = self._frozen.update(weights := self._eval_weights())
         manifest = {
             "finished": finished,
             "consumed": dict(consumed),
@@ -92,7 +98,8 @@ class CheckpointManager:
             **self._manifest,
             "frozen": frozen,
         }
-        shared = {name: each.state_dict() for name, each in self._states.items()}
+        if resized := self._job.runner.buffers.resized("model"):
+            manifest[RESIZED] = resized
         sections = {
             "model": without(weights, frozen),
             "optimizer": self._optimizers.state_dict(),
@@ -113,7 +120,16 @@ class CheckpointManager:
         mesh, fits = self._mesh, self._load_model_and_optimizers(checkpoint, changed, accept_misfit)
         shared = checkpoint.read("state")
         shared["progress"] |= {"step": checkpoint.step, "elapsed": shared["elapsed"]}
+        saved_by = range(mesh.rank, checkpoint.manifest["world_size"], mesh.world_size)
+        of_ranks = [checkpoint.read(RANK_SECTION, saved_by=rank) for rank in saved_by]
         shared["components"] = without_changed(shared["components"], changed)
+        if not accept_misfit:
+            self._refuse_lost_state(checkpoint, shared, of_ranks)
+        for state in (shared, *of_ranks):
+            state["components"] = on_device(state["components"], mesh.device)
+            if any(key.startswith(("model", "loss", "frozen")) for key in changed):
+                for name in ("modes", "generators", "buffers"):
+                    state.pop(name, None)
         if any(key.startswith(("mixer", "train_data")) for key in changed):
             shared["data"]["carry"] = None
         for name, each in self._states.items():
@@ -121,8 +137,6 @@ class CheckpointManager:
                 each.load_state_dict(shared[name])
         for owner, names in self._job.states.match_weight_owners(shared["weights"]) if fits else ():
             owner.load_named_weights(read_named_weights(checkpoint, names, self._model, mesh.backend.shard_of))
-        saved_by = range(mesh.rank, checkpoint.manifest["world_size"], mesh.world_size)
-        of_ranks = [checkpoint.read(RANK_SECTION, saved_by=rank) for rank in saved_by]
         for name, own in self._rank_states.items():
             own.load_rank_state_dicts([state[name] for state in of_ranks if name in state])
         self._optimizers.set_rates(checkpoint.step - 1)  # this step may still have to be logged
@@ -134,9 +148,8 @@ class CheckpointManager:
         """Returns whether the saved weights fit the model."""
         model, shard_of = self._model, self._mesh.backend.shard_of
         stored = stored_weights(checkpoint, None, shard_of)
-        if same_model := not any(key.startswith("model") for key in changed):
-            adopt_buffers(model, stored, self._mesh.device)
-        report = fill_model(model, stored, str(checkpoint.folder), strict=False)
+        same_model = not any(key.startswith("model") for key in changed)
+        report = fill_model(model, stored, str(checkpoint.folder), strict=False, any_shape=same_model)
         if not report.fits and not accept_misfit:
             message = f"the model has changed since {checkpoint.folder}: {report}. To go on, use --accept-changes."
             raise CheckpointError(message)
@@ -148,9 +161,25 @@ class CheckpointManager:
         self._optimizers.load_state_dict(section.tree, section.read, set(report.loaded), same_options)
         return report.fits
 
+    def _refuse_lost_state(self, checkpoint: Checkpoint, shared: Any, of_ranks: list[Any]) -> None:
+        saved = [shared["components"], shared["weights"], *(state["components"] for state in of_ranks)]
+        if lost := self._mesh.on_rank_zero(lambda: self._job.states.lost(*saved)):
+            advice = "Restore the name, or use --accept-changes to start its state anew."
+            raise CheckpointError(f"{checkpoint.folder} has state that would be lost: {'; '.join(lost)}. {advice}")
+
+    def _eval_weights(self) -> dict[str, Any]:
+        """The model's state, as an export or an evaluation should get it."""
+        state = model_state(self._model)
+        if not self._optimizers.with_modes:
+            return state
+        with self._optimizers.eval_weights():
+            copies = {id(parameter): parameter.detach().clone() for parameter in self._optimizers.parameters}
+        return {name: copies.get(id(value), value) for name, value in state.items()}
+
     def _learned_tensors(self) -> list[Tensor]:
         states = [state for state in self._optimizers.state.values() if isinstance(state, Mapping)]
-        return [*self._optimizers.parameters, *(v for each in states for v in each.values() if isinstance(v, Tensor))]
+        weights = [*self._optimizers.parameters, *self._optimizers.masters.of.values()]
+        return [*weights, *(v for each in states for v in each.values() if isinstance(v, Tensor))]
 
     def _mark(self) -> object:
         return self._progress.step, self._progress.logged_rows, self._progress.finished

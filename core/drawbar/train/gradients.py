@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -51,6 +52,12 @@ class Gradients:
             factor = factor.to(self._factor.dtype)
         if local:
             torch._foreach_mul_(local, factor)  # one kernel on a GPU; torch has no public name for it
+
+    def exceed(self, parameters: Iterable[Tensor], limit: float) -> Number:
+        """1 if an element of this rank's gradients reaches `limit`, and 0 otherwise."""
+        local = [shard.local if (shard := self._backend.shard_of(each)) else each for each in gradients_of(parameters)]
+        largest = torch.nn.utils.get_total_norm([each for each in local if each.numel()], math.inf)
+        return self._scalars.value(largest >= limit)
 
     def clip(self, parameters: Iterable[Tensor], norm: Number, max_norm: float) -> None:
         if isinstance(factor := max_norm / (norm + 1e-6), Tensor):

@@ -18,7 +18,9 @@ from drawbar.comm.mesh import Mesh
 from drawbar.comm.rank_consistency import require_same_modules, tensors_of
 from drawbar.train.accumulator import without_graph
 from drawbar.train.buffers import Buffers
-from drawbar.train.objective import Objective, checked_result
+from drawbar.train.generators import Generators
+from drawbar.train.modes import TrainModeGuard, eval_mode
+from drawbar.train.objective import Objective, ShapeHistory, checked_result
 
 MAIN_LOSS = "loss"
 
@@ -45,21 +47,32 @@ class ModelRunner:
     ) -> None:
         """`losses` are by config path: "loss", and "losses.NAME"."""
         self.model, self.losses, self.frozen, self.mesh, self.precision = model, losses, frozen, mesh, precision
-        self.has_trained = False
-        self._train_mode = TrainModeGuard(model)
-        self._objective = objective = Objective(model, losses)
+        self.modes = TrainModeGuard(model)
+        self.shapes = ShapeHistory()
+        self._steps_begun, self._compiled = 0, compiled
+        self._objective = objective = Objective(model, losses, compiled)
         if mesh.world_size > 1:
             require_same_modules(mesh, model, frozen)
             mesh.backend.broadcast([tensor for module in frozen.values() for tensor in tensors_of(module)])
-        if compiled:
-            objective.compile()
         self._wrapped = mesh.backend.wrap(objective, model)
-        self._roots = [module for module in (model, *losses.values()) if isinstance(module, nn.Module)]
-        self.buffers = Buffers(self._roots)
+        self.roots = {"model": model, **losses, **{f"frozen.{name}": module for name, module in frozen.items()}}
+        self._modules = {path: each for path, each in {"model": model, **losses}.items() if isinstance(each, nn.Module)}
+        self.buffers = Buffers(self._modules, mesh)
+        self.generators = Generators(self.roots, mesh.device)
+        self._has_cudnn_dropout = mesh.device.type == "cuda" and any(
+            isinstance(module, nn.RNNBase) and module.dropout for module in model.modules()
+        )
+
+    @property
+    def has_trained(self) -> bool:
+        return self._steps_begun > 0
 
     def begin_step(self) -> None:
-        self.has_trained = True
-        self._train_mode.restore_if_changed()
+        if self._steps_begun == 1:  # the first step has shown what the modules create and change as they run
+            self.buffers.find_changes()
+            self.generators.find()
+        self._steps_begun += 1
+        self.modes.check()
 
     def context(
         self, size: int, step: int, training: bool, source: str | None, all_gather: Callable[..., Tensor] | None = None
@@ -69,12 +82,24 @@ class ModelRunner:
         return LossContext(step=step, training=training, source=source, frozen=self.frozen, all_gather=all_gather)
 
     def run_loss(
-        self, path: str, data: Any, size: int, *context: Any, term_weights: Mapping[str, Number] | None = None
+        self,
+        path: str,
+        data: Any,
+        size: int,
+        *context: Any,
+        term_weights: Mapping[str, Number] | None = None,
+        probing: bool = False,
     ) -> tuple[Tensor, LossResult]:
-        """The sum to differentiate, and the loss's result. `context` are the other arguments of `self.context`."""
+        """The sum to differentiate, and the loss's result. `context` are the other arguments of `self.context`.
+
+        With `probing`, the batch does not count for the choice of a compiled graph.
+        """
         given = self.context(size, *context) if path in self._objective.wants_context else None
+        dynamic = self._compiled and not probing and self.shapes.has_varied(f"{path} {self.model.training}", data)
+        if self._has_cudnn_dropout:  # cuDNN has a generator of its own, which it seeds anew when torch's is set
+            torch.cuda.set_rng_state(torch.cuda.get_rng_state(self.mesh.device), self.mesh.device)
         with self.precision.autocast(self.mesh.device):
-            total, returned = self._wrapped(data, given, term_weights, path)
+            total, returned = self._wrapped(data, given, term_weights, path, dynamic=dynamic)
         return total * size if isinstance(returned, Tensor) else total, checked_result(returned, size, path)
 
     def run(self, function: Callable[[nn.Module, Any], Any], data: Any) -> Any:
@@ -84,34 +109,20 @@ class ModelRunner:
 
     @contextmanager
     def evaluating(self, *seed_parts: int | str) -> Iterator[None]:
-        """Eval mode with fixed noise, leaving RNGs, buffers and each module's mode as they were."""
-        guards = [TrainModeGuard(root) for root in self._roots]
+        """Eval mode with fixed noise, leaving RNGs, buffers, weights and each module's mode as they were."""
         seed = rng.derive_seed("evaluation", self.mesh.data_rank, *seed_parts)
-        with rng.seeded(seed, self.mesh.device), self.buffers.preserved(), torch.no_grad():
-            for root in self._roots:
-                root.eval()
+        self.buffers.find()
+        self.generators.find()
+        # An embedding with max_norm rescales the rows that it looks up, in place.
+        embeddings = [m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.max_norm]
+        rescaled = {each.weight: each.weight.detach().clone() for each in embeddings}
+        with self.generators.seeded(seed), self.buffers.preserved(), torch.no_grad():
             try:
-                yield
+                with eval_mode(list(self._modules.values())):
+                    yield
             finally:
-                for guard in guards:
-                    guard.restore()
-
-
-class TrainModeGuard:
-    """Remembers which of a module's submodules are in train mode."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self._root, self._modes = root, {module: module.training for module in root.modules()}
-
-    def restore(self) -> None:
-        self._root.train(self._modes[self._root])  # a module may do more in `train` than set the flag
-        for module, training in self._modes.items():
-            module.training = training
-
-    def restore_if_changed(self) -> None:
-        """Undo a `model.eval()` that a hook or a notebook left behind: a resumed run would not have it."""
-        if self._root.training != self._modes[self._root]:
-            self.restore()
+                for weight, values in rescaled.items():
+                    weight.copy_(values)
 
 
 def detached(result: LossResult) -> LossResult:

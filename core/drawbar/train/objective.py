@@ -8,22 +8,29 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor, nn
 
 from drawbar.base.errors import ConfigError, join_key
 from drawbar.base.loss import BUILT_IN_METRICS, LossContext, LossResult, Number
+from drawbar.base.tree import leaves
 
 
 class Objective(nn.Module):
-    def __init__(self, model: nn.Module, losses: Mapping[str, Any]) -> None:
+    def __init__(self, model: nn.Module, losses: Mapping[str, Any], compiled: bool) -> None:
         super().__init__()
         self.model = model
         self._losses = dict(losses)  # a plain dict, so that a loss that is a module is not wrapped with the model
         for path, loss in losses.items():
             _check_loss(loss, model, path)
         self.wants_context = {path for path, loss in losses.items() if takes_context(loss, path)}
+        self._static = torch.compile(self._compute) if compiled else self._compute
+        self._dynamic = torch.compile(self._compute, dynamic=True) if compiled else self._compute
 
-    def forward(
+    def forward(self, *args: Any, dynamic: bool = False, **kwargs: Any) -> Any:
+        return (self._dynamic if dynamic else self._static)(*args, **kwargs)
+
+    def _compute(
         self,
         batch: Any,
         context: LossContext | None = None,
@@ -46,6 +53,28 @@ class Objective(nn.Module):
                 )
             return sum(total / term_weights[name] for name, (total, _) in result.terms.items()), result
         return _scalar(result.total, "must give as `total` a tensor with one number, the sum", path), result
+
+
+class ShapeHistory:
+    """Says when batches have begun to vary in shape, and so need the dynamic graph, which rounds differently.
+
+    Left to itself, torch would start a resumed run on a static graph again.
+    """
+
+    def __init__(self) -> None:
+        self._shapes: dict[str, list[list[int]] | None] = {}  # the only shapes so far, or None once they have varied
+
+    def has_varied(self, use: str, batch: Any) -> bool:
+        if self._shapes.get(use, ()) is not None:
+            shapes = [list(leaf.shape) for _, leaf in leaves(batch) if isinstance(leaf, Tensor)]
+            self._shapes[use] = shapes if self._shapes.get(use, shapes) == shapes else None
+        return self._shapes[use] is None
+
+    def rank_state_dict(self) -> dict[str, Any]:
+        return dict(self._shapes)
+
+    def load_rank_state_dicts(self, states: list[Mapping[str, Any]]) -> None:
+        self._shapes = dict(states[0]) if states else {}
 
 
 def takes_context(function: Any, path: str) -> bool:

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from drawbar.base import rng
 from drawbar.base.errors import ConfigError
 from drawbar.base.loss import LossResult, Number, nonzero
 from drawbar.base.tree import copied
 from drawbar.train.buffers import Backup
+from drawbar.train.generators import Snapshot
 from drawbar.train.run import Job
 from drawbar.train.scalars import StepScalars
 
@@ -44,9 +44,12 @@ class Passes:
         """`parts` are the data and size of each micro-batch. With `once`, nothing is kept for a replay."""
         self.path, self._job, self._runner, self._parts, self._once = path, job, job.runner, parts, once
         self._weights_of = getattr(job.runner.losses[path], "term_weights", None)
+        self.term_weight: Number = 0.0
+        """The sum of all terms' weights."""
         self._terms = self._sum_term_weights(scalars) if self._weights_of and parts else None
-        self._rng_states: list[rng.Snapshot] = []
-        self._buffers: list[Backup] | None = None
+        self._rng_states: list[Snapshot] = []
+        self._buffers: Backup | None = None
+        self._has_run = False
 
     @property
     def has_terms(self) -> bool:
@@ -54,12 +57,12 @@ class Passes:
 
     def run(self, function: Callable[[MicroBatch], T], sync: bool | None) -> list[T]:
         """With `sync`, the backend reduces gradients in the last micro-batch. `None` is for a pass without a graph."""
-        if self._buffers is None:
-            self._buffers = [] if self._once else self._runner.buffers.backup()
+        if not self._has_run:
+            self._buffers, self._has_run = None if self._once else self._runner.buffers.backup(complete=True), True
             return self._run(function, sync, replay=False)
         with self._leaving_no_trace():
-            for backup in self._buffers:
-                backup.restore()
+            if self._buffers:
+                self._buffers.restore()
             return self._run(function, sync, replay=True)
 
     def run_loss(self, batch: MicroBatch, all_gather: AllGather | None) -> tuple[Tensor, LossResult]:
@@ -74,9 +77,9 @@ class Passes:
         mesh, returned = self._runner.mesh, []
         for index, (data, size) in enumerate(self._parts):
             if replay:
-                rng.restore(self._rng_states[index])
+                self._runner.generators.restore(self._rng_states[index])
             elif not self._once:
-                self._rng_states.append(rng.snapshot(mesh.device))
+                self._rng_states.append(self._runner.generators.snapshot())
             batch = MicroBatch(self, index, data if self._once else copied(data), size)  # a loss may work in place
             accumulates = sync is False or (sync and index + 1 < len(self._parts))
             if size and not accumulates:
@@ -92,7 +95,7 @@ class Passes:
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        with rng.preserved(self._runner.mesh.device), self._runner.buffers.preserved():
+        with self._runner.generators.preserved(), self._runner.buffers.preserved():
             yield
 
     def _sum_term_weights(self, scalars: StepScalars) -> Mapping[str, Number]:
@@ -100,4 +103,6 @@ class Passes:
         given = [(self._weights_of(data), bool(size)) for data, size in self._parts]
         names = sorted(given[0][0])
         sums = [sum(scalars.value(weights[name]) * real for weights, real in given) for name in names]
-        return {name: nonzero(weight) for name, weight in zip(names, scalars.all_reduce(sums)[0], strict=True)}
+        sums = scalars.all_reduce(sums)[0]
+        self.term_weight = sum(sums)
+        return {name: nonzero(weight) for name, weight in zip(names, sums, strict=True)}

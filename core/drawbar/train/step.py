@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from drawbar.base.errors import ConfigError, suggest
 from drawbar.base.loss import LossResult, Number, nonzero
-from drawbar.optim.container import GroupNames, Optimizers, Selection
-from drawbar.train.accumulator import number
+from drawbar.optim.container import Optimizers
+from drawbar.optim.selection import GroupNames, Selection
+from drawbar.train.accumulator import for_logging, number
 from drawbar.train.buffers import Backup
 from drawbar.train.gradients import Gradients, gradients_of
 from drawbar.train.model_runner import MAIN_LOSS, detached
@@ -57,7 +58,11 @@ class StepSetup(NamedTuple):
     gradients: Gradients
     single_pass: bool
     skips_on_device: bool
-    """Whether the optimizers can be told to skip without the host reading the flag."""
+    """Whether optimizers that honour `found_inf` may be told to skip without the host reading the flag."""
+    overflows: Callable[[], Number] | None
+    """Whether the scaled gradient would have overflowed, had the batch not been split."""
+    refusals: dict[str, Exception]
+    """For the losses that may not be trained on."""
 
 
 class BackwardPass(NamedTuple):
@@ -76,7 +81,7 @@ class StepRecord:
     applies: list[tuple[Number, Tensor | bool]] = attrs.Factory(list)
 
 
-class _NonFinite(Exception):
+class _NoUpdate(Exception):
     """Leaves an optimizer's `step` from inside its closure."""
 
 
@@ -93,7 +98,8 @@ class Step:
         self._passes: dict[str, Passes] = {}
         self._nonfinite: dict[str, Tensor | bool] = {}  # for each group that has a gradient, of the pass that gave it
         self._applied: set[str] = set()
-        self._backups: list[Backup] | None = None  # the buffers that a skip goes back to
+        self._weightless: dict[str, Tensor | bool] = {}  # for each group, of all passes since its last update
+        self._backup: Backup | None = None  # the buffers that a skip goes back to
         self._needs_backup = True
 
     @property
@@ -133,35 +139,42 @@ class Step:
         with selection.isolated() if selection.others else nullcontext():
             if self._passes:
                 setup.optimizers.zero_grad()
-            done, nonfinite = self._backward(self._begin_pass(loss), selection, forward)
+            done, nonfinite, weightless = self._backward(self._begin_pass(loss), selection, forward)
         if not setup.single_pass:  # a backend may reuse a gradient's memory in the next pass
             for parameter in selection.parameters:
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         self._nonfinite.update(dict.fromkeys(selection.names, nonfinite))
+        for name in selection.names:
+            self._weightless[name] = self._weightless[name] & weightless if name in self._weightless else weightless
         self._applied.difference_update(selection.names)
         return done.loss
 
     def apply(self, groups: GroupNames = None, closure: Callable[[], Any] | None = None) -> None:
         """Check, clip and step these groups alone. If anything is not finite, they and the buffers stay as they were.
 
+        So they do if the batch had no weight, but that does not count as a skip.
         `closure` goes to the optimizer's `step`. It calls `backward`, and each gradient is checked and clipped.
         """
-        optimizers, mesh = self._setup.optimizers, self._job.runner.mesh
+        optimizers, runner = self._setup.optimizers, self._job.runner
         selection = optimizers.select(groups)
         skipped: Tensor | bool
+        held: Tensor | bool  # whether nothing moves
         with selection.isolated() if selection.others else nullcontext():
             if closure is not None:
-                norm, skipped = self._step_with_closure(selection, closure)
+                norm, skipped, held = self._step_with_closure(selection, closure)
             else:
                 norm, skipped = self._check_and_clip(selection, call_hook=True)
-                skipped = skipped if self._setup.skips_on_device else bool(skipped)
-                if skipped is not True:
-                    optimizers.step(selection, found_inf=skipped.float() if isinstance(skipped, Tensor) else None)
-        if self._backups:
-            for backup in self._backups if skipped is not False else ():
-                backup.restore(only_if=skipped if isinstance(skipped, Tensor) else None)
-            if mesh.world_size > 1:
-                mesh.backend.broadcast(self._job.runner.buffers.tensors())
+                held = skipped | self._has_no_weight(selection)
+                if not (self._setup.skips_on_device and optimizers.honour_found_inf):
+                    skipped = (held := bool(held)) and bool(skipped)
+                if held is not True:
+                    optimizers.step(selection, found_inf=held.float() if isinstance(held, Tensor) else None)
+        if self._backup and held is not False:
+            self._backup.restore(only_if=held if isinstance(held, Tensor) else None)
+        if runner.mesh.world_size > 1:
+            runner.buffers.synchronize()
+        for name in selection.names:
+            self._weightless.pop(name, None)
         self._needs_backup = True
         self._applied.update(selection.names)
         self._record.applies.append((norm, skipped))
@@ -197,16 +210,18 @@ class Step:
         if path not in runner.losses:
             message = f"runs the loss '{loss}', which is not defined. {suggest(loss, self.run.losses)}"
             raise ConfigError(message, "update")
+        if path in setup.refusals:
+            raise setup.refusals[path]
         if self._needs_backup:
-            self._backups, self._needs_backup = runner.buffers.backup(), False
+            self._backup, self._needs_backup = runner.buffers.backup(), False
         if path not in self._passes:
             self._passes[path] = Passes(self._job, setup.scalars, path, self._parts, setup.single_pass)
         return self._passes[path]
 
     def _backward(
         self, passes: Passes, selection: Selection, forward: Callable[[MicroBatch], Tensor]
-    ) -> tuple[BackwardPass, Tensor | bool]:
-        """Leave the whole batch's gradient. Also say whether the loss or a buffer is not finite on any rank."""
+    ) -> tuple[BackwardPass, Tensor | bool, Tensor | bool]:
+        """Leave the whole batch's gradient. Also say whether anything is not finite, and whether it has no weight."""
         job, scalars, gradients, scale = self._job, self._setup.scalars, self._setup.gradients, self._scale
         mesh, is_first = job.runner.mesh, passes.path not in self._record.passes
         total: Number = 0.0
@@ -230,13 +245,16 @@ class Step:
             if objective.requires_grad:
                 unused = set(unreached) if unused is None else unused.intersection(unreached)
             total, weight = total + scalars.value(batch.total), weight + scalars.value(result.weight)
-            results.append(_without_outputs(result))
+            results.append(for_logging(result))
             if is_first and "on_batch_end" in job.hooks.implemented:
                 job.hooks.call("on_batch_end", run=job.run, batch=self._parts[batch.index][0], result=detached(result))
 
         passes.run(run, sync=True)
-        bad_buffers: Number = sum(map(Backup.became_nonfinite, self._backups or ()))
-        total, weight, bad_buffers = gradients.all_reduce(selection.parameters, unused, [total, weight, bad_buffers])
+        faults: Number = self._backup.became_nonfinite() if self._backup else 0
+        if self._setup.overflows:
+            faults = faults + self._setup.overflows()
+        total, weight, faults = gradients.all_reduce(selection.parameters, unused, [total, weight, faults])
+        weightless = (passes.term_weight if passes.has_terms else weight) == 0
         weight = 1.0 if passes.has_terms else weight  # terms were divided by their own weights
         if isinstance(weight, float) and -math.inf < weight < 0:
             raise ConfigError(f"gave the weight {weight:g}, but a weight cannot be negative", passes.path)
@@ -244,7 +262,10 @@ class Step:
         gradients.scale(selection.parameters, factor if scale is None else factor / scalars.value(scale))
         done = BackwardPass(total / nonzero(weight), weight, results)
         self._record.passes.setdefault(passes.path, done)
-        return done, is_nonfinite(total + weight) | (bad_buffers != 0)
+        return done, is_nonfinite(total + weight) | (faults != 0), weightless
+
+    def _has_no_weight(self, selection: Selection) -> Tensor | bool:
+        return functools.reduce(operator.and_, [self._weightless.get(name, False) for name in selection.names])
 
     def _check_and_clip(self, selection: Selection, call_hook: bool) -> tuple[Number, Tensor | bool]:
         """The gradient's norm before clipping, and whether to skip."""
@@ -264,25 +285,25 @@ class Step:
         flags = {id(flag): flag for name in selection.names if (flag := self._nonfinite.get(name)) is not None}
         return norm, functools.reduce(operator.or_, flags.values(), is_nonfinite(norm))
 
-    def _step_with_closure(self, selection: Selection, closure: Callable[[], Any]) -> tuple[Number, bool]:
+    def _step_with_closure(self, selection: Selection, closure: Callable[[], Any]) -> tuple[Number, bool, bool]:
         norms: list[Number] = []
 
         def checked() -> Any:
             loss = closure()
             norm, skipped = self._check_and_clip(selection, call_hook=not norms)
             norms.append(norm)
-            if skipped:
-                raise _NonFinite
+            if skipped | self._has_no_weight(selection):
+                raise _NoUpdate(bool(skipped))
             return loss
 
         try:
             with self._setup.optimizers.undone_on_error(selection):
                 self._setup.optimizers.step(selection, closure=checked)
-        except _NonFinite:
-            return norms[0], True
+        except _NoUpdate as stop:
+            return norms[0], stop.args[0], True
         if not norms:
             raise ConfigError("passes a closure, but the optimizer never calls it", "update")
-        return norms[0], False
+        return norms[0], False, False
 
 
 def _require_no_weight(result: LossResult, selection: Selection, path: str) -> None:
@@ -290,10 +311,3 @@ def _require_no_weight(result: LossResult, selection: Selection, path: str) -> N
     if any(map(number, [weight for _, weight in result.terms.values()] or [result.weight])):
         whose = f"the parameters of {list(selection.names)}" if selection.others else "the model's trainable parameters"
         raise ConfigError(f"does not depend on {whose}. Is it detached?", path)
-
-
-def _without_outputs(result: LossResult) -> LossResult:
-    """Outputs may be large, and accumulation is there to save memory."""
-    if not result.outputs:
-        return result
-    return LossResult(total=result.total, weight=result.weight, metrics=result.metrics, terms=result.terms)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Callable
 
+import torch
+from torch import Tensor, nn
+
+from drawbar.base.errors import ConfigError
+from drawbar.base.loss import Number
 from drawbar.base.protocols import LossScaler
 from drawbar.data.loader import Batch
 from drawbar.optim.container import Optimizers
@@ -24,18 +28,29 @@ class Updater:
         mesh, stops = job.runner.mesh, job.config.training.on_nonfinite == "stop"
         self.skips = SkipCounter(stop_at_first=stops)
         self._job, self._rule, self._scaler = job, rule, scaler
+        scalars = StepScalars(mesh)
+        gradients = Gradients(optimizers.parameters, mesh.backend, scalars)
         self._setup = StepSetup(
             job,
             optimizers,
-            scalars := StepScalars(mesh),
-            Gradients(optimizers.parameters, mesh.backend, scalars),
+            scalars,
+            gradients,
             single_pass=getattr(rule, "single_pass", False),
-            skips_on_device=optimizers.honour_found_inf and fused_adam_can_skip(mesh.device) and not stops,
+            skips_on_device=fused_adam_can_skip(mesh.device) and not stops,
+            overflows=_overflow_check(job, gradients, getattr(scaler, "max_gradient", None)),
+            refusals={},
         )
+        self.joins_micro_batches: bool = getattr(rule, "joins_micro_batches", False)
+        self.check_losses: Callable[[], dict[str, Exception]] = dict
+        """Called before the first step. It gives an error for each loss that may not be trained on."""
+        self._has_begun = False
 
     def __call__(self, batch: Batch) -> StepOutcome:
-        job, record = self._job, StepRecord()
-        self._setup.optimizers.zero_grad()
+        job, record, optimizers = self._job, StepRecord(), self._setup.optimizers
+        if not self._has_begun:
+            self._begin()
+        optimizers.set_mode(training=True)
+        optimizers.zero_grad()
         parts = [(job.fetcher.on_device(part), part.size) for part in batch.parts if part.data is not None]
         self._rule(Step(self._setup, parts, self._scaler.scale() if self._scaler else None, record))
 
@@ -47,6 +62,15 @@ class Updater:
         excused = self._update_scale(self._scaler, record, first, skipped) if self._scaler else False
         self.skips.add(job.progress.step + 1, skipped, excused)
         return StepOutcome(first.loss, first.weight, norm, skipped)
+
+    def _begin(self) -> None:
+        self._has_begun, runner = True, self._job.runner
+        for optimizer in self._setup.optimizers.with_modes:
+            _refuse_running_statistics(runner.model, type(optimizer).__name__)
+        self._setup.refusals.update(self.check_losses())
+        for path, error in self._setup.refusals.items():
+            if path != MAIN_LOSS:  # beside named losses, that one may be only for validation
+                raise error
 
     def _log(self, record: StepRecord, first: BackwardPass, skipped: Tensor | bool, source: str | None) -> None:
         job, add = self._job, self._job.accumulator.add_result
@@ -70,6 +94,29 @@ class Updater:
         tensor = self._setup.scalars.tensor
         losses = tensor(sum(done.loss for done in record.passes.values()))
         return scaler.update((tensor(skipped) != 0) & losses.isfinite(), tensor(first.weight))
+
+
+def _overflow_check(job: Job, gradients: Gradients, limit: float | None) -> Callable[[], Number] | None:
+    """Micro-batches add up in float32, where the whole batch's gradient would have been computed in the narrow type."""
+    ranks = job.runner.mesh.data_size
+    if limit is None or ranks * job.config.training.gradient_accumulation == 1:
+        return None
+    # Autocast narrows the layers that multiply matrices, and neither embeddings nor norms.
+    layers = [each for each in job.runner.model.modules() if not isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    owned = [list(layer.parameters(recurse=False)) for layer in layers]
+    narrow = [parameter for own in owned if any(each.dim() > 1 for each in own) for parameter in own]
+    return lambda: gradients.exceed(narrow, limit / ranks)  # backends average over ranks
+
+
+def _refuse_running_statistics(model: nn.Module, optimizer: str) -> None:
+    for name, module in model.named_modules():
+        if module.training and getattr(module, "running_mean", None) is not None:
+            raise ConfigError(
+                f"{optimizer} evaluates other weights than it trains, which the running statistics of the norm layer "
+                f"'{name}' would not fit. Use GroupNorm or LayerNorm, keep the layer in eval mode, or use another "
+                "optimizer.",
+                "optimizer",
+            )
 
 
 def fused_adam_can_skip(device: torch.device) -> bool:

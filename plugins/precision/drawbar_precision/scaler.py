@@ -17,6 +17,8 @@ _STATE_FORMAT = 1
 class Scaler:
     """`torch.amp.GradScaler` would want to unscale and step the optimizer itself, and knows nothing of a loss's weight."""
 
+    max_gradient = 65520.0  # rounds to infinity in float16
+
     def __init__(self, initial_scale: float, growth_interval: int, device: torch.device) -> None:
         self._growth_interval = growth_interval
         self.mean_scale = torch.full((), initial_scale, dtype=torch.float32, device=device)
