@@ -16,7 +16,8 @@ from drawbar.train.run import Job
 
 LOSS_ADVICE = (
     "The result would depend on accumulation and the number of ranks. Return LossResult(total=the sum, weight=what it "
-    "sums over), or set `couples_samples = True` on a loss that compares samples."
+    "sums over), or set `couples_samples = True` on a loss that compares samples. If it is meant to work on "
+    "each micro-batch alone, as mixup is, set `per_micro_batch = True` on it."
 )
 _METRIC_ADVICE = "It would be logged wrong. Give a sum over the loss's weight, or a (sum, weight) pair, and not a mean."
 
@@ -26,6 +27,8 @@ def compare_split(loop: Loop, path: str = MAIN_LOSS) -> tuple[str, list[str]]:
     job, planner = loop.job, loop.loader.planner
     if getattr(job.runner.losses[path], "couples_samples", False):
         return "no, and it says so: it couples samples", []
+    if getattr(job.runner.losses[path], "per_micro_batch", False):
+        return "no, and it says so: it works per micro-batch", []
     planned = planner.plan(Cursor(0, {}))
     size = -(-planner.batch_size // job.config.training.gradient_accumulation)
     if planned is None or size < 2:

@@ -24,6 +24,7 @@ from drawbar.jobs.additivity import compare_split
 from drawbar.jobs.console import Console, format_number
 from drawbar.jobs.loading import WeightsLoader
 from drawbar.jobs.predict import Predictor
+from drawbar.jobs.split_check import check_before_first_step
 from drawbar.jobs.summaries import Lines
 from drawbar.rundir.directory import RunDirectory
 from drawbar.train.accumulator import number
@@ -90,6 +91,7 @@ def _try_training(assembly: Assembly, spec: specs.TrainSpec, mesh: Mesh, console
 
 def _try_step(loop: Loop) -> str:
     loop.optimizers.set_rates(0)
+    check_before_first_step(loop)
     outcome = loop.updater(loop.loader.next())
     summary = f"loss {format_number(number(outcome.loss))}, gradient norm {format_number(number(outcome.grad_norm))}"
     if loop.updater.skips.state_dict()["in_a_row"]:  # a skip that only lowers the loss scale does not count

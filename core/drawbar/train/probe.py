@@ -1,0 +1,211 @@
+"""Runs a loss and its backward pass outside a step, leaving no trace in the run."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from drawbar.base.codec import to_bytes
+from drawbar.base.loss import nonzero
+from drawbar.base.naming import buffers_of
+from drawbar.base.reachable import attributes_of, reachable, restore_attributes
+from drawbar.base.tree import to_device
+from drawbar.train.accumulator import number
+from drawbar.train.run import Job
+
+_SAMPLED = 4096  # elements of each parameter's gradient
+_MAX_COPIED = 2**20  # elements of a tensor that a loss may change in place
+_MAX_COPIED_WEIGHT = 2**14  # data-dependent initialization sets scales and biases
+_RANDOM = re.compile(r"rand|normal|bernoulli|uniform|multinomial|exponential|poisson|gamma|dirichlet")
+
+
+class ProbeFailed(Exception):
+    """The loss raised on some rank. All ranks raise this."""
+
+
+class Measurement(NamedTuple):
+    """What a step over some micro-batches would compute."""
+
+    loss: float
+    gradient: Tensor
+    """A fixed sample of its elements."""
+    magnitude: float
+    """The sum of the micro-batches' gradient norms, which rounding errors are in proportion to."""
+    draws: list[object]
+    """For each micro-batch, what identifies its noise; `None` if it drew none."""
+    statistics: list[bytes]
+    """For each micro-batch, the floating-point state that it left in the loss."""
+
+
+class LossProbe:
+    """All ranks make the same calls with the same batches."""
+
+    def __init__(self, job: Job, path: str, training: bool) -> None:
+        """Layers with buffers, such as batch norm, are in eval mode even if `training`."""
+        self._job, self._runner, self._path, self._training = job, job.runner, path, training
+        self._parameters = list(job.runner.model.parameters())
+        self.is_narrow = any(each.element_size() < 4 for each in self._parameters)
+        """Whether anything was computed in fewer than 32 bits."""
+        self.gathers = self.shuffles = False
+        """Whether the loss has used other ranks' values, and whether it has paired samples at random."""
+
+    def measure(self, batches: Sequence[tuple[Any, int]], seed: int) -> Measurement:
+        """Each micro-batch, given with its size, starts from the same state and seed."""
+        batches = [(to_device(data, self._runner.mesh.device), size) for data, size in batches]
+        terms = None
+        if weights_of := getattr(self._runner.losses[self._path], "term_weights", None):
+            with self._without_trace(seed):
+                given = [weights_of(data) for data, _ in batches]
+            terms = {name: nonzero(sum(number(each[name]) for each in given)) for name in given[0]}
+        totals, weights, gradients, draws, statistics = zip(
+            *[self._run(data, size, terms, seed) for data, size in batches], strict=True
+        )
+        weight = 1.0 if terms else sum(weights) or float("nan")
+        magnitude = sum(float(each.norm()) for each in gradients) / weight
+        return Measurement(sum(totals) / weight, sum(gradients) / weight, magnitude, list(draws), list(statistics))
+
+    def _run(self, data: Any, size: int, terms: Any, seed: int) -> tuple[float, float, Tensor, object, bytes]:
+        runner, backend, failure = self._runner, self._runner.mesh.backend, None
+        context = self._job.progress.step, self._training, self._job.fetcher.source, self._all_gather
+        with self._without_trace(seed), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+            self._set_modes()
+            before = self._generator_states()
+            try:
+                with (observer := _Observer()):
+                    total, result = runner.run_loss(self._path, data, size, *context, term_weights=terms, probing=True)
+            except Exception as error:
+                failure = repr(error)
+            if backend.agree([failure is not None])[0]:
+                runner.run(lambda model, data: None, None)  # no backward pass will reshard the model
+                raise ProbeFailed(failure)
+            after = self._generator_states()
+            try:
+                backend.backward(total)
+            except RuntimeError as error:  # such as no memory for two samples
+                if runner.mesh.world_size > 1:
+                    raise
+                raise ProbeFailed(repr(error)) from None
+            self.is_narrow |= observer.is_narrow
+            self.gathers |= observer.communicates
+            self.shuffles |= observer.shuffles
+            draws = None if after == before else (after, observer.draws)
+            gradient = torch.cat([self._sample_gradient(each) for each in self._parameters if each.requires_grad])
+            return number(total), number(result.weight), gradient, draws, self._loss_statistics()
+
+    def _all_gather(self, rows: Tensor) -> Tensor:
+        self.gathers = True
+        return rows
+
+    def _set_modes(self) -> None:
+        """Only the flags, since `eval()` may do more. cuDNN's RNNs need train mode, and checkpointing saves memory."""
+        for _, module in reachable(self._runner.roots):
+            if isinstance(module, nn.Module):
+                is_needed = isinstance(module, nn.RNNBase) or vars(module).get("gradient_checkpointing") is True
+                module.training &= is_needed or (self._training and not buffers_of(module))
+
+    def _generator_states(self) -> bytes:
+        (of_torch, of_numpy, of_python, _, on_device), own = self._runner.generators.snapshot()
+        return to_bytes([of_torch, of_numpy, hash(of_python), on_device, [state for _, state in own]])
+
+    def _sample_gradient(self, parameter: Tensor) -> Tensor:
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        shard = self._runner.mesh.backend.shard_of(gradient)
+        flat = (shard.local if shard else gradient.detach()).to_dense().flatten()
+        sample = flat[:: len(flat) // _SAMPLED | 1].cpu()
+        return (torch.view_as_real(sample).flatten() if sample.is_complex() else sample).double()
+
+    def _loss_statistics(self) -> bytes:
+        loss = self._runner.losses[self._path]
+        values = [*attributes_of(loss).values(), *(loss.buffers() if isinstance(loss, nn.Module) else ())]
+        small = [each for each in values if isinstance(each, Tensor) and each.numel() <= _MAX_COPIED]
+        return to_bytes([each for each in values if isinstance(each, float)] + [each.sum().real for each in small])
+
+    @contextmanager
+    def _without_trace(self, seed: int) -> Iterator[None]:
+        runner = self._runner
+        with runner.generators.seeded(seed), runner.buffers.preserved(), ExitStack() as undo:
+            for _, value in reachable(runner.roots):
+                _preserve(value, undo)
+            for parameter in self._parameters:
+                undo.callback(setattr, parameter, "grad", None)
+                parameter.grad = None
+            yield
+
+
+class _Observer(TorchFunctionMode):
+    """Notes what a loss does, and keeps batch norm from mixing samples even if it has no running statistics."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_narrow = self.communicates = self.shuffles = False
+        self.draws: list[object] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if func is nn.functional.batch_norm:
+            like = args[0] if kwargs["weight"] is None else kwargs["weight"]
+            ones = like.new_ones(args[0].shape[1])
+            args, kwargs = (args[0], ones * 0, ones), kwargs | {"training": False}
+        result = func(*args, **kwargs)
+        self.communicates |= name in ("all_reduce", "all_gather") and _called_by_user()
+        self.shuffles |= name == "randperm"
+        if isinstance(result, Tensor):
+            self.is_narrow |= result.dtype in (torch.float16, torch.bfloat16)
+            if _RANDOM.search(name):
+                self.draws.append(result.shape)
+        return result
+
+
+def _called_by_user() -> bool:
+    """A backend has collectives of its own in a forward pass."""
+    modules = (str(frame.frame.f_globals.get("__name__")) for frame in inspect.stack(0))
+    caller = next((name for name in modules if name != __name__ and not name.startswith("torch.")), "")
+    return not caller.startswith("drawbar")
+
+
+def _preserve(value: Any, undo: ExitStack) -> None:
+    """Have `undo` put back what `value` itself holds. Its members are preserved on their own."""
+    if isinstance(value, Tensor):
+        if type(value) is Tensor and value.numel() <= _MAX_COPIED and not value.requires_grad:
+            _preserve_tensor(value, undo)
+    elif isinstance(value, np.ndarray):
+        if value.size <= _MAX_COPIED and value.flags.writeable:
+            undo.callback(np.copyto, value, value.copy())
+    elif isinstance(value, dict | set | list | deque):
+        if len(value) <= _MAX_COPIED:
+            undo.callback(_refill, value, copy.copy(value))
+    else:
+        undo.callback(restore_attributes, value, attributes_of(value))
+    if isinstance(value, nn.Module):
+        undo.callback(setattr, value, "training", value.training)
+        undo.callback(_refill, buffers_of(value), dict(buffers_of(value)))
+        for parameter in value.parameters(recurse=False):
+            if parameter.numel() <= _MAX_COPIED_WEIGHT or getattr(value, "max_norm", None):
+                _preserve_tensor(parameter, undo)
+    for cell in (value.__closure__ or ()) if inspect.isfunction(value) else ():
+        with suppress(ValueError):  # it has no value yet
+            undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+
+
+def _preserve_tensor(tensor: Tensor, undo: ExitStack) -> None:
+    if tensor.layout == torch.strided and tensor.is_contiguous() and not tensor.is_inference():
+        undo.callback(lambda values: tensor.data.copy_(values), tensor.detach().clone())
+
+
+def _refill(container: Any, saved: Any) -> None:
+    def identities(each: Any) -> list[int]:
+        return list(map(id, [*each, *each.values()] if isinstance(each, dict) else each))
+
+    if identities(container) != identities(saved):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(saved)
