@@ -505,12 +505,12 @@ def test_buffers_that_appear_or_grow_are_restored():
 
 def test_state_that_no_callback_takes_is_warned_of(caplog):
     trainer(callbacks={"mean": Average()}).fit(stop_after=2)
-    trainer(callbacks={"renamed": Average()}).fit()
+    trainer(callbacks={"renamed": Average()}).fit(accept_changes=True)
     assert "state of callbacks.mean" in caplog.text
 
 
 def test_state_of_another_class_is_warned_of_once(caplog):
     trainer(callbacks={"mean": Average()}).fit(stop_after=2)
-    end = trainer(callbacks={"mean": (other := type("Other", (Average,), {})())}).fit().step
+    end = trainer(callbacks={"mean": (other := type("Other", (Average,), {})())}).fit(accept_changes=True).step
     assert caplog.text.count("callbacks.mean was saved by the class Average and is now Other") == 1
     assert other.steps == end - 2

@@ -38,7 +38,7 @@ def test_the_unshuffled_case_has_a_fully_masked_micro_batch():
 
 
 @pytest.mark.parametrize("plain_zero", [False, True])
-def test_a_fully_masked_step_has_a_zero_gradient(plain_zero):
+def test_a_fully_masked_step_makes_no_update(plain_zero):
     def loss(model, batch):
         if plain_zero and not batch["mask"].any():
             return drawbar.LossResult(total=torch.tensor(0.0), weight=0)

@@ -392,7 +392,8 @@ def plain_loop(loss, steps, data=None, model=None):
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.1)
     for indices in steps:
         optimizer.zero_grad()
-        if (mean := loss(model, {name: column[indices] for name, column in data.items()})).isfinite():
+        mean = loss(model, {name: column[indices] for name, column in data.items()})
+        if mean.isfinite() and mean != 0:  # a step without weight makes no update
             mean.backward()
             nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
             optimizer.step()

@@ -47,7 +47,8 @@ def plain_loop(model, optimizer, batches, data=None, max_norm=None, scheduler=No
         (total / mask.sum().clamp(min=1)).backward()
         if max_norm:
             nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-        optimizer.step()
+        if mask.any():
+            optimizer.step()
         if scheduler:
             scheduler.step()
         sums.append((total.item(), mask.sum().item()))

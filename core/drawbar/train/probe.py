@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import re
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,6 +27,7 @@ from drawbar.train.run import Job
 _SAMPLED = 4096  # elements of each parameter's gradient
 _MAX_COPIED = 2**20  # elements of a tensor that a loss may change in place
 _MAX_COPIED_WEIGHT = 2**14  # data-dependent initialization sets scales and biases
+_WAIT_FOR_RANKS_IN_S = 30
 _RANDOM = re.compile(r"rand|normal|bernoulli|uniform|multinomial|exponential|poisson|gamma|dirichlet")
 
 
@@ -84,10 +86,10 @@ class LossProbe:
                 with (observer := _Observer()):
                     total, result = runner.run_loss(self._path, data, size, *context, term_weights=terms, probing=True)
             except Exception as error:
-                failure = repr(error)
-            if backend.agree([failure is not None])[0]:
+                failure = error
+            if self._any_rank_failed(failure):
                 runner.run(lambda model, data: None, None)  # no backward pass will reshard the model
-                raise ProbeFailed(failure)
+                raise ProbeFailed(repr(failure))
             after = self._generator_states()
             try:
                 backend.backward(total)
@@ -101,6 +103,17 @@ class LossProbe:
             draws = None if after == before else (after, observer.draws)
             gradient = torch.cat([self._sample_gradient(each) for each in self._parameters if each.requires_grad])
             return number(total), number(result.weight), gradient, draws, self._loss_statistics()
+
+    def _any_rank_failed(self, failure: Exception | None) -> bool:
+        """If only this rank failed, the others may be waiting inside a sharded model. The error then ends the job."""
+        agree = self._runner.mesh.backend.agree
+        if failure is None:
+            return bool(agree([0])[0])
+        (waiting := threading.Thread(target=agree, args=([1],), daemon=True)).start()
+        waiting.join(_WAIT_FOR_RANKS_IN_S)
+        if waiting.is_alive():
+            raise failure
+        return True
 
     def _all_gather(self, rows: Tensor) -> Tensor:
         self.gathers = True
@@ -157,20 +170,13 @@ class _Observer(TorchFunctionMode):
             ones = like.new_ones(args[0].shape[1])
             args, kwargs = (args[0], ones * 0, ones), kwargs | {"training": False}
         result = func(*args, **kwargs)
-        self.communicates |= name in ("all_reduce", "all_gather") and _called_by_user()
+        self.communicates |= name in ("all_reduce", "all_gather")
         self.shuffles |= name == "randperm"
         if isinstance(result, Tensor):
             self.is_narrow |= result.dtype in (torch.float16, torch.bfloat16)
             if _RANDOM.search(name):
                 self.draws.append(result.shape)
         return result
-
-
-def _called_by_user() -> bool:
-    """A backend has collectives of its own in a forward pass."""
-    modules = (str(frame.frame.f_globals.get("__name__")) for frame in inspect.stack(0))
-    caller = next((name for name in modules if name != __name__ and not name.startswith("torch.")), "")
-    return not caller.startswith("drawbar")
 
 
 def _preserve(value: Any, undo: ExitStack) -> None:

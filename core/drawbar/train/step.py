@@ -166,7 +166,8 @@ class Step:
                 norm, skipped = self._check_and_clip(selection, call_hook=True)
                 held = skipped | self._has_no_weight(selection)
                 if not (self._setup.skips_on_device and optimizers.honour_found_inf):
-                    skipped = (held := bool(held)) and bool(skipped)
+                    flags = int(held + 2 * skipped)  # one read from the device
+                    held, skipped = flags > 0, flags > 1
                 if held is not True:
                     optimizers.step(selection, found_inf=held.float() if isinstance(held, Tensor) else None)
         if self._backup and held is not False:

@@ -158,7 +158,7 @@ def test_regular_weights_never_pass_for_an_average_with_other_names():
         ({"path": "tensor.pt"}, "path: tensor.pt holds a Tensor"),
         ({"path": "nested.pt"}, "path: .*`weights`: generator, ema"),
         ({"path": "nested.pt", "weights": "emma"}, "path: .*Did you mean 'ema'"),
-        ({"path": "nested.pt", "checkpoint": 3}, "checkpoint: .*is one file"),
+        ({"path": "nested.pt", "checkpoint": 3}, "path: .*holds one set of weights"),
     ],
 )
 def test_mistakes_are_named(base, options, message):
