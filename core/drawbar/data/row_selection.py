@@ -19,6 +19,7 @@ class RowSelection:
 
     def __init__(self, batch: Any, size: int, single: Any) -> None:
         self._batch, self._fields = batch, list(_per_sample_fields(batch, size, single))
+        self([0])  # fails now if the batch cannot be copied
 
     def __call__(self, rows: Sequence[int]) -> Any:
         """A new batch, which shares nothing with the old."""

@@ -11,7 +11,7 @@ import itertools
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 from drawbar.base.errors import ConfigError
 from drawbar.base.tree import copied
@@ -30,6 +30,7 @@ _SAME_SHAPE, _OTHER_SHAPE = (1e-3, 2e-2), (2e-2, 0.25)
 
 _log = logging.getLogger("drawbar")
 
+T = TypeVar("T")
 Rows = list[int]
 
 
@@ -130,7 +131,7 @@ class _Comparison:
     def _measure(self, batches: list[Rows], seed: int = 0) -> Measurement:
         return self._probe.measure([(self._select(rows), len(rows)) for rows in batches], seed)
 
-    def _agree(self, value: Any) -> Any:
+    def _agree(self, value: T) -> T:
         """Rank 0 decides, so that all ranks run the same passes."""
         return self._mesh.on_rank_zero(lambda: value)
 

@@ -122,7 +122,7 @@ def _embeddings_and_head(model: nn.Module) -> list[Any]:
     for name, last in [each for each in model.named_modules() if isinstance(each[1], nn.Linear)][-1:]:
         if last.out_features in vocabularies or name.endswith(("head", "classifier", "score")):
             layers.append(last)
-    layers += [each.get_output_embeddings() for each in model.modules() if hasattr(each, "get_output_embeddings")]
+    layers += [head() for each in model.modules() if (head := getattr(each, "get_output_embeddings", None))]
     return [layer.weight for layer in layers if hasattr(layer, "weight")]
 
 

@@ -24,8 +24,8 @@ class Rate:
 
     def apply(self, group: dict[str, Any], steps_done: int) -> None:
         if self._schedule is not None:
-            base, factor = self.base_in(group), self._schedule(steps_done)
-            factor = factor.item() if getattr(factor, "ndim", None) == 0 else factor  # NumPy's or torch's scalar
+            base, given = self.base_in(group), self._schedule(steps_done)
+            factor = given.item() if hasattr(given, "item") and not getattr(given, "ndim", 0) else given  # a scalar
             if not isinstance(factor, int | float) or not 0 <= factor < math.inf:
                 raise ConfigError(f"gave {factor!r} at step {steps_done}, not a factor of 0 or more", "schedule")
             group["lr"], self._factor = base * factor, factor

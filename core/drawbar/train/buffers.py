@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -27,6 +28,9 @@ class Buffers:
         self._digests = {slot: _digest(_get(slot)) for slot in self._transient.values()}
         self._attributes = {module: attributes_of(module) for module, _ in self._transient.values()}
         self._backed_up = self._all  # until `find_changes` has seen a step
+        saved_or_unset = {slot[0] for slot in self._all if slot in self._persistent or _get(slot) is None}
+        # Only torch's norm layers are known to keep their shapes, and need no check in each step.
+        self._may_resize = any(_is_custom(module) or not hasattr(module, "momentum") for module in saved_or_unset)
         self._layouts: dict[str, Any] | None = None
         self._synchronized: list[BufferSlot] = []
 
@@ -103,7 +107,6 @@ class Buffers:
         self._all = list(dict.fromkeys(self._slots.values()))
         self._persistent = {slot for slot in self._all if id(_get(slot)) in saved}
         self._transient = {name: slot for name, slot in self._slots.items() if slot not in self._persistent}
-        self._may_resize = any(_is_custom(module) or not hasattr(module, "momentum") for module, _ in self._all)
         modules = dict.fromkeys(module for root in self._roots.values() for module in root.modules())
         self._custom = list(filter(_is_custom, modules))
 
@@ -112,14 +115,14 @@ class Backup:
     """Buffers of one type are in one flat tensor, so that the number of kernels does not grow with theirs."""
 
     def __init__(self, slots: list[BufferSlot], persistent: Collection[BufferSlot], whole: Sequence[nn.Module]) -> None:
-        self._held = {slot: _get(slot) for slot in slots}
-        groups: dict[tuple[bool, object, object], list[BufferSlot]] = {}
-        for slot, buffer in self._held.items():
+        self._held = [(module, name, buffers_of(module).get(name)) for module, name in slots]
+        groups: dict[tuple[bool, object, object], list[tuple[nn.Module, str, Tensor]]] = defaultdict(list)
+        for module, name, buffer in self._held:
             if buffer is not None:
-                groups.setdefault((slot in persistent, buffer.dtype, buffer.device), []).append(slot)
+                groups[(module, name) in persistent, buffer.dtype, buffer.device].append((module, name, buffer))
         self._groups = [_Group(members, key[0]) for key, members in groups.items()]
-        custom = [module for module, _ in slots if _is_custom(module)]
-        self._attributes = {module: dict(vars(module)) for module in {*custom, *whole}}
+        owners = {module for module, _ in slots}.union(whole)
+        self._attributes = {module: dict(vars(module)) for module in owners if _is_custom(module)}
         self._registered = {module: dict(buffers_of(module)) for module in whole}
         self._extra = {
             module: copied(module.get_extra_state())
@@ -132,12 +135,14 @@ class Backup:
 
     @torch.no_grad()
     def restore(self, only_if: Tensor | None = None) -> None:
-        replaced = [slot for slot, held in self._held.items() if _get(slot) is not held]
-        if replaced or not all(group.fits() for group in self._groups):
+        replaced = [(module, name, held) for module, name, held in self._held if _get((module, name)) is not held]
+        # If all shapes are as they were, the device can choose the values without the host reading the flag.
+        filled = any(held is None for _, _, held in replaced)
+        if only_if is None or filled or not all(group.fits() for group in self._groups):
             if only_if is not None and not only_if:
                 return
-            for module, name in replaced:
-                buffers_of(module)[name] = self._held[module, name]
+            for module, name, held in replaced:
+                buffers_of(module)[name] = held
                 # A module that replaces a buffer often notes its size, or that it is initialized, in an attribute.
                 vars(module).update(self._attributes.get(module, {}), training=module.training)
         for group in self._groups:
@@ -161,25 +166,26 @@ class Backup:
 
 
 class _Group:
-    def __init__(self, slots: list[BufferSlot], persistent: bool) -> None:
-        self._slots, self.persistent = slots, persistent
-        self._shapes = [buffer.shape for buffer in self._buffers()]
-        self._values = self._flat()
+    def __init__(self, members: list[tuple[nn.Module, str, Tensor]], persistent: bool) -> None:
+        self.persistent = persistent
+        self._places = [(buffers_of(module), name) for module, name, _ in members]
+        self._shapes = [buffer.shape for _, _, buffer in members]
+        self._values = _flat([buffer for _, _, buffer in members])
 
     def fits(self) -> bool:
         return [buffer.shape for buffer in self._buffers()] == self._shapes
 
     def became_nonfinite(self) -> Tensor | bool:
         """Whether a value that was finite no longer is. A constant mask may hold infinities."""
-        if not (self._values.is_floating_point() or self._values.is_complex()) or not self._buffers():
+        if not (self._values.is_floating_point() or self._values.is_complex()) or not (buffers := self._buffers()):
             return False
-        now = self._flat()
-        return (self._values.isfinite() > now.isfinite()).any() if self.fits() else now.isnan().any()
+        now = _flat(buffers)
+        return (self._values.isfinite() > now.isfinite()).any() if len(now) == len(self._values) else now.isnan().any()
 
     def restore(self, only_if: Tensor | None) -> None:
         buffers, sizes = self._buffers(), [shape.numel() for shape in self._shapes]
         fits = self.fits()
-        values = self._values if only_if is None or not fits else torch.where(only_if, self._values, self._flat())
+        values = self._values if only_if is None or not fits else torch.where(only_if, self._values, _flat(buffers))
         if fits and all(buffer.is_contiguous() for buffer in buffers):  # one kernel on a GPU
             torch.split_with_sizes_copy(values, sizes, out=[buffer.data.view(-1) for buffer in buffers])
             return
@@ -187,10 +193,11 @@ class _Group:
             (buffer if buffer.shape == shape else buffer.resize_(shape)).copy_(part.view(shape))
 
     def _buffers(self) -> list[Tensor]:
-        return [buffer for slot in self._slots if (buffer := _get(slot)) is not None]
+        return [buffer for owned, name in self._places if (buffer := owned.get(name)) is not None]
 
-    def _flat(self) -> Tensor:
-        return torch.cat([buffer.detach().reshape(-1) for buffer in self._buffers()])
+
+def _flat(buffers: list[Tensor]) -> Tensor:
+    return torch.cat([buffer.detach().reshape(-1) for buffer in buffers])
 
 
 def _get(slot: BufferSlot) -> Tensor | None:

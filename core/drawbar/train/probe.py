@@ -20,6 +20,7 @@ from drawbar.base.codec import to_bytes
 from drawbar.base.loss import nonzero
 from drawbar.base.naming import buffers_of
 from drawbar.base.reachable import attributes_of, reachable, restore_attributes
+from drawbar.base.tensor_bytes import flat_bytes
 from drawbar.base.tree import to_device
 from drawbar.train.accumulator import number
 from drawbar.train.run import Job
@@ -66,15 +67,20 @@ class LossProbe:
         batches = [(to_device(data, self._runner.mesh.device), size) for data, size in batches]
         terms = None
         if weights_of := getattr(self._runner.losses[self._path], "term_weights", None):
-            with self._without_trace(seed):
-                given = [weights_of(data) for data, _ in batches]
+            try:
+                with self._without_trace(seed):
+                    given = [weights_of(data) for data, _ in batches]
+            except Exception as error:
+                raise ProbeFailed(repr(error)) from None
             terms = {name: nonzero(sum(number(each[name]) for each in given)) for name in given[0]}
         totals, weights, gradients, draws, statistics = zip(
             *[self._run(data, size, terms, seed) for data, size in batches], strict=True
         )
         weight = 1.0 if terms else sum(weights) or float("nan")
         magnitude = sum(float(each.norm()) for each in gradients) / weight
-        return Measurement(sum(totals) / weight, sum(gradients) / weight, magnitude, list(draws), list(statistics))
+        return Measurement(
+            sum(totals) / weight, torch.stack(gradients).sum(0) / weight, magnitude, list(draws), list(statistics)
+        )
 
     def _run(self, data: Any, size: int, terms: Any, seed: int) -> tuple[float, float, Tensor, object, bytes]:
         runner, backend, failure = self._runner, self._runner.mesh.backend, None
@@ -138,10 +144,13 @@ class LossProbe:
         return (torch.view_as_real(sample).flatten() if sample.is_complex() else sample).double()
 
     def _loss_statistics(self) -> bytes:
-        loss = self._runner.losses[self._path]
-        values = [*attributes_of(loss).values(), *(loss.buffers() if isinstance(loss, nn.Module) else ())]
-        small = [each for each in values if isinstance(each, Tensor) and each.numel() <= _MAX_COPIED]
-        return to_bytes([each for each in values if isinstance(each, float)] + [each.sum().real for each in small])
+        values: list[Any] = []
+        for _, owner in reachable({"loss": self._runner.losses[self._path]}):
+            values += (owner if isinstance(owner, dict) else attributes_of(owner)).values()
+            values += owner.buffers(recurse=False) if isinstance(owner, nn.Module) else ()
+        tensors = [each for each in values if type(each) is Tensor and _is_plain(each) and each.is_floating_point()]
+        sums = [each.detach().float().sum() for each in tensors if each.numel() <= _MAX_COPIED]
+        return to_bytes([each for each in values if isinstance(each, float)] + sums)
 
     @contextmanager
     def _without_trace(self, seed: int) -> Iterator[None]:
@@ -204,8 +213,17 @@ def _preserve(value: Any, undo: ExitStack) -> None:
 
 
 def _preserve_tensor(tensor: Tensor, undo: ExitStack) -> None:
-    if tensor.layout == torch.strided and tensor.is_contiguous() and not tensor.is_inference():
-        undo.callback(lambda values: tensor.data.copy_(values), tensor.detach().clone())
+    def restore(values: Tensor) -> None:
+        # Data may be mapped read-only, so it is written only if it has changed.
+        if isinstance(tensor, nn.Parameter) or not torch.equal(flat_bytes(tensor), flat_bytes(values)):
+            tensor.data.copy_(values)
+
+    if _is_plain(tensor) and tensor.is_contiguous() and not tensor.is_inference():
+        undo.callback(restore, tensor.detach().clone())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
 
 
 def _refill(container: Any, saved: Any) -> None:
