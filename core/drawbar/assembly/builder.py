@@ -29,6 +29,7 @@ from drawbar.data.workers import Workers
 from drawbar.train.evaluation import ValidationSet
 from drawbar.train.hooks import Hooks, implementations_of
 from drawbar.train.model_runner import ModelRunner
+from drawbar.train.modes import enter_train_mode
 from drawbar.train.run import Job, Mode
 
 
@@ -154,7 +155,7 @@ class Assembly:
         training = self.training
         with rng.seeded(training.seed if training.model_seed is None else training.model_seed, mesh.device):
             model = mesh.backend.build_model(build)
-            model.train()
+            enter_train_mode(model)
             self.build_hooks(mesh).call("on_model_built", model=model, restoring=restoring)
         if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
             raise ConfigError(f"{lazy[0]} has no shape yet. Run the model once on a sample where it is built.", "model")

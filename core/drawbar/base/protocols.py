@@ -19,6 +19,7 @@ class Loss(Protocol):
     Optional members:
 
     - `couples_samples = True`: a sample's loss depends on the others. Accumulation above 1 is refused.
+    - `per_micro_batch = True`: it is meant to depend on the split, as mixup does, and is not checked for that.
     - `term_weights(batch) -> {name: weight}`: required of a loss that returns `LossResult.from_terms`.
     """
 
@@ -169,7 +170,12 @@ class Backend(Protocol):
 
 
 class LossScaler(Protocol):
-    """Keeps small gradients from vanishing in a narrow float type."""
+    """Keeps small gradients from vanishing in a narrow float type.
+
+    Optional member:
+
+    - `max_gradient`: the scaled gradient at which that type overflows. A split batch is then skipped as a whole one is.
+    """
 
     def scale(self) -> Tensor:
         """The factor on this step's loss: a scalar on the device, the same on every rank."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from drawbar.base.errors import DrawbarError
+from drawbar.base.tree import copied
 from drawbar.data.dummy_batches import DummyBatches
 from drawbar.data.plan import Cursor, Planner, Samples, span
 from drawbar.data.reading import BatchPart, Given, Key
@@ -147,6 +148,8 @@ class Loader:
         self.planner, self.fetcher = planner, fetcher
         self.cursor = Cursor(0, {})
         self.dropped: Counter[str] = Counter()
+        self.first_samples: tuple[Samples, Given | None] | None = None
+        """Of the first step in this process, with copies of what was taken from streams."""
         self._last_step = last_step
         self._ahead: deque[tuple[Samples, Pending, Cursor]] = deque()
         self._streams = {source.path: Stream(source) for source in planner.sources.values() if source.iterable}
@@ -164,6 +167,7 @@ class Loader:
             pending = self.fetcher.start(samples, given)
         else:
             raise DrawbarError(f"the mixer has not decided on step {self.cursor.step + 1}, which is next")
+        self.first_samples = self.first_samples or (samples, copied(given))
         if self.fetcher.workers.count and not self._streams:
             self._read_ahead(len(pending))
         batch = self.fetcher.finish(samples, pending, given)

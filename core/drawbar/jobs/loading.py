@@ -17,11 +17,12 @@ from drawbar.base.protocols import TensorShard
 from drawbar.base.storage import Location
 from drawbar.base.tensor_bytes import bytes_of
 from drawbar.checkpoint.format import MANIFEST, WEIGHTS_PREFIX, Checkpoint, checksum
+from drawbar.checkpoint.published import find_published
 from drawbar.checkpoint.store import CheckpointStore, find_checkpoint
 from drawbar.checkpoint.weights import Stored, fill_model, open_weights, read_named_weights, stored_weights
 from drawbar.comm.mesh import Mesh
 from drawbar.components.signature import Signature
-from drawbar.components.state import ComponentStates, NamedWeights
+from drawbar.components.state import ComponentStates, NamedWeights, on_device
 from drawbar.train.model_runner import MAIN_LOSS
 
 AS_BUILT = "none"
@@ -62,7 +63,7 @@ class WeightsLoader:
     def find(self, which: str | None) -> str | None:
         """The URL of valid weights, the same on all ranks; `None` for the model as it stands."""
         url = self._mesh.on_rank_zero(lambda: self._find(which))
-        if self._required and (url is None or url.endswith(".safetensors")):
+        if self._required and (url is None or find_published(Location(url))):
             raise CheckpointError(f"{url or 'the model as built'} has no weights named '{min(self._required)}'")
         return url
 
@@ -82,7 +83,7 @@ class WeightsLoader:
         if url is None:
             return Loaded(0, "the model as it stands", self._digest_of_model(model), {})
         location = Location(url, self._assembly.training.storage_retry_in_s)
-        if url.endswith(".safetensors"):
+        if find_published(location):
             self._fill(model, open_weights(location, shard_of=self._mesh.backend.shard_of)[0], url)
             return Loaded(0, url, self._digest_of_model(model), {})
         loaded = None
@@ -114,9 +115,7 @@ class WeightsLoader:
                 f"there is no checkpoint in {save_dir}. Train first, name one with --checkpoint URL, or take the "
                 f"model as it is built with --checkpoint {AS_BUILT}."
             )
-        if which is not None and which.endswith(".safetensors"):
-            if not Location(which, save_dir.retry_in_s).exists():
-                raise CheckpointError(f"{which} does not exist")
+        if which and which != "best" and not which.isdecimal() and find_published(Location(which, save_dir.retry_in_s)):
             return which
         return _despite_pruning(store, lambda: find_checkpoint(save_dir, which, self.verify).folder.url)
 
@@ -142,7 +141,7 @@ class WeightsLoader:
         if loss is not None and any(hasattr(each.instance, "load_state_dict") for each in loss.walk()):
             section = checkpoint.section("state")
             saved = {path: entry for path, entry in section.tree["components"].items() if path.startswith("loss")}
-            ComponentStates([loss]).load_state_dict(section.read(saved))
+            ComponentStates([loss]).load_state_dict(on_device(section.read(saved), self._mesh.device))
 
     def _warn_of_another_model(self, checkpoint: Checkpoint) -> None:
         """An option such as the activation changes what the model computes, and no shape."""

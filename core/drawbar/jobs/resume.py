@@ -67,6 +67,8 @@ def warm_start(loop: Loop) -> Lines:
         if options.optimizer and checkpoint is None:
             raise CheckpointError(f"{origin} holds no optimizer state, which training.warm_start.optimizer asks for")
         report = fill_model(runner.model, stored, origin, options.strict, options.skip)
+        if not report.loaded:
+            raise CheckpointError(f"nothing in {origin} fits the model: {report}")
     except (CheckpointError, ConfigError) as error:
         advice = " Both are set under training.warm_start." if "`strict`" in str(error) else ""
         raise ConfigError(f"{error}{advice}", "training.initial_checkpoint_dir") from None

@@ -57,7 +57,7 @@ class Evaluator:
         job, (data, weights) = self._job, self.sets[name]
         try:
             with job.accumulator.separate(), job.fetcher.keeping_current():
-                with job.run.weights(weights):
+                with job.optimizers.eval_weights() if job.optimizers and not weights else job.run.weights(weights):
                     job.hooks.call("on_eval_start", run=job.run, name=name)
                     with self._runner.evaluating(self._training.seed, name):
                         is_source = isinstance(data, BoundSource)

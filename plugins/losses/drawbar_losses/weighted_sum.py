@@ -38,6 +38,10 @@ class WeightedSum:
     def couples_samples(self) -> bool:
         return any(getattr(loss, "couples_samples", False) for loss in self.terms.values())
 
+    @property
+    def per_micro_batch(self) -> bool:
+        return any(getattr(loss, "per_micro_batch", False) for loss in self.terms.values())
+
     def term_weights(self, batch: Any) -> dict[str, Number]:
         weights: dict[str, Number] = {}
         for name, loss in self.terms.items():
