@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import click
 
 from drawbar.base.errors import DrawbarError
+from drawbar.base.secret_text import printable
 
 if TYPE_CHECKING:
     from drawbar.assembly.builder import Assembly
@@ -51,9 +52,9 @@ def launched_rank() -> int:
 def show(error: Exception, rank: int | None = None) -> None:
     heading = "error" if rank is None else f"error on rank {rank}"
     if isinstance(error, DrawbarError):
-        click.echo("\n".join([f"{heading}: {error}", *getattr(error, "__notes__", [])]), err=True)
+        click.echo(printable("\n".join([f"{heading}: {error}", *getattr(error, "__notes__", [])])), err=True)
     else:
-        click.echo(f"{heading}:\n{''.join(traceback.format_exception(error))}", err=True, nl=False)
+        click.echo(printable(f"{heading}:\n{''.join(traceback.format_exception(error))}"), err=True, nl=False)
     # torchrun's summary then names the right rank.
     if (path := os.environ.get("TORCHELASTIC_ERROR_FILE")) and path != os.devnull:
         from drawbar.base.storage import Location

@@ -10,7 +10,7 @@ import click
 
 import drawbar
 from drawbar.base import registry
-from drawbar.base.errors import DrawbarError
+from drawbar.base.secret_text import hide_in_messages, printable
 from drawbar.cli import checkpoints, failures, launching, plugins, running, scaffolding
 
 
@@ -36,22 +36,19 @@ class _Commands(click.Group):
                 formatter.write_dl([(name, f"From {distribution}.") for name, distribution in offered.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
+        hide_in_messages(())
         try:
             return super().invoke(ctx)
-        except DrawbarError as error:
-            failures.show_before_meeting(error)
-            sys.exit(error.exit_code)
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
-        except EOFError as error:  # click would take it for a closed prompt, and hide where it came from
-            raise RuntimeError("unexpected end of input") from error
-        except (click.ClickException, click.Abort, click.exceptions.Exit):
+        except click.ClickException as error:
+            error.message = printable(error.message)
             raise
-        except Exception as error:
-            if not failures.launched_rank():
-                raise
+        except (click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:  # Python's own traceback would show secrets and control characters
             failures.show_before_meeting(error)
-            sys.exit(1)
+            sys.exit(failures.exit_code_of(error))
 
 
 def _plugin_commands() -> dict[str, str]:

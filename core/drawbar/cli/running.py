@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 _MODES = ["train", "evaluate", "inference"]
 _MODES_OF_OPTION = {
     "stop_after": ["train"],
-    "accept_changes": ["train"],
     "checkpoint": ["evaluate", "inference"],
     "weights": ["evaluate", "inference"],
     "sets": ["evaluate", "inference"],
@@ -67,7 +66,7 @@ def _assembled(config: str, overrides: Sequence[str], nproc: int | None = None) 
 @click.option("--mode", type=click.Choice(_MODES), default="train", show_default=True)
 @click.option("--nproc", type=click.IntRange(min=1), metavar="N", help="Run on N ranks of this machine.")
 @click.option("--stop-after", type=click.IntRange(min=1), metavar="STEP", help="Save and exit once this step is done.")
-@click.option("--accept-changes", is_flag=True, help="Resume although the run now computes something else.")
+@click.option("--accept-changes", is_flag=True, help="Use a checkpoint of a run that computed something else.")
 @click.option(
     "--checkpoint", metavar="STEP|best|URL|none", help="The weights to use. By default the newest valid checkpoint."
 )
@@ -96,9 +95,9 @@ def run(
         if mode == "train":
             fit.fit(assembly, stop_after, accept_changes)
         elif mode == "evaluate":
-            evaluate.evaluate(assembly, checkpoint, weights, sets, watch)
+            evaluate.evaluate(assembly, checkpoint, weights, sets, watch, accept_changes)
         else:
-            predict.predict(assembly, checkpoint, weights, sets[0] if sets else None)
+            predict.predict(assembly, checkpoint, weights, sets[0] if sets else None, accept_changes)
 
 
 def _refuse_options_of_other_modes(mode: str) -> None:

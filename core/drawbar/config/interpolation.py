@@ -6,7 +6,9 @@ which resolves it once, measures it, and notes what it drew on.
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,11 +17,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from drawbar.base.errors import ConfigError, join_key, suggest
+from drawbar.base.secret_text import MASK, is_secret, masked, secrets_in
 from drawbar.config.parsing import MAX_BYTES, MAX_DEPTH
 
 MAX_REFERENCES = 2_000
 MAX_REFERENCES_IN_A_VALUE = 64
 _COST_OF_A_NESTED_VALUE = 100  # in characters; OmegaConf is slow to copy containers
+
+_VARIABLE = re.compile(r"""oc\.env:\s*['"]?(\w+)['"]?\s*(?:,\s*['"]?([^${}'"]+))?""")
 
 KeyPath = tuple[Any, ...]
 
@@ -33,6 +38,7 @@ class Resolved:
     """The same as a config that loads alike, with text from the environment left as references."""
     from_environment: dict[str, str]
     """Each text that came from the environment, and the reference that stands for it."""
+    secrets: frozenset[str]
 
 
 def resolve(tree: dict[Any, Any]) -> Resolved:
@@ -40,7 +46,9 @@ def resolve(tree: dict[Any, Any]) -> Resolved:
     token = _active.set(resolution)
     try:
         values = resolution.substitute(tree, (), shown=False)
-        return Resolved(values, resolution.substitute(tree, (), shown=True), resolution.from_environment)
+        resolution.secrets.update(secrets_in(values))
+        shown = resolution.substitute(tree, (), shown=True)
+        return Resolved(values, shown, resolution.from_environment, frozenset(resolution.secrets))
     finally:
         _active.reset(token)
 
@@ -57,6 +65,7 @@ def escape(value: Any) -> Any:
 class _Resolution:
     def __init__(self, tree: dict[Any, Any]) -> None:
         self.from_environment: dict[str, str] = {}
+        self.secrets: set[str] = set()
         self._tree = tree
         self._texts: dict[KeyPath, str] = {}
         self._values: dict[KeyPath, Any] = {}
@@ -82,7 +91,9 @@ class _Resolution:
         value = self._value(path)
         if not shown:
             return value
-        return node if path in self._tainted and not isinstance(value, int | float | None) else escape(value)
+        if path not in self._tainted or (isinstance(value, int | float | None) and str(value) not in self.secrets):
+            return escape(value)
+        return _without_secret_defaults(node)
 
     def look_up(self, number: int) -> Any:
         path = self._paths[number]
@@ -119,11 +130,17 @@ class _Resolution:
         self._stack.append(path)
         if "oc.env" in text:
             self._tainted.update(self._stack)
+        variables = {name: os.environ.get(name, default) for name, default in _VARIABLE.findall(text)}
+        self.secrets.update(secrets_in(variables))
         self._values[path] = value = self._evaluate(path, text)
         self._charge(value, path)
         self._stack.pop()
-        if path in self._tainted and isinstance(value, str) and value:
-            self.from_environment.setdefault(value, text)
+        if isinstance(value, dict | list) and any(is_secret(*variable) for variable in variables.items()):
+            self.secrets.update(secrets_in(value, secret=True))
+        # A reference to a mapping of the config also has its literals, and its other texts are known by now.
+        if "oc.env" in text or "oc.decode" in text or isinstance(value, str):
+            for each in _texts_in(value) if path in self._tainted else ():
+                self.from_environment.setdefault(each, text)
         return value
 
     def _evaluate(self, path: KeyPath, text: str) -> Any:
@@ -135,7 +152,9 @@ class _Resolution:
             value = parent[path[-1]]
             return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except (OmegaConfBaseException, RecursionError) as error:
-            raise self._failure or ConfigError(self._explain(text, error), join_key(*path)) from None
+            raise self._failure or ConfigError(
+                self._explain(_without_secret_defaults(text), error), join_key(*path)
+            ) from None
         finally:
             parent[path[-1]] = f"${{drawbar.resolved:{self._paths.index(path)}}}"
 
@@ -153,7 +172,23 @@ class _Resolution:
             return f"the environment variable {variable[1]} is not set. Set it, or give a default after a comma."
         if missing := re.search(r"Interpolation key '(.+?)' not found", cause):
             return f"{text} refers to '{missing[1]}', which is not there. {suggest(missing[1], _keys(self._tree))}"
-        return f"cannot resolve {text[:200]}: {cause}"
+        if "oc.decode" in text and self._stack[-1] in self._tainted:  # the parser's error quotes pieces of the value
+            cause = "the value is not valid for oc.decode. Put its texts in quotes."
+        return masked(f"cannot resolve {text[:200]}: {cause}", self.secrets)
+
+
+def _without_secret_defaults(text: str) -> str:
+    for name, default in _VARIABLE.findall(text):
+        if default not in ("", "null") and is_secret(name, default):
+            text = re.sub(rf"(?<=[,'\" ]){re.escape(default)}(?=['\"}}])", MASK, text)
+    return text
+
+
+def _texts_in(node: Any) -> Iterator[str]:
+    if isinstance(node, str) and node:
+        yield node
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from _texts_in(child)
 
 
 def _nested_values(node: Any) -> int:

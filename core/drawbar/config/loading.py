@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from drawbar.base.naming import name_of
+from drawbar.base.secret_text import hide_in_messages, masked_tree
 from drawbar.config.interpolation import escape, resolve
 from drawbar.config.merging import Includes, apply_overrides
 from drawbar.config.origin import Origin
@@ -30,11 +31,13 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         folders=tuple(includes.folders),
         shown=resolved.shown,
         from_environment=resolved.from_environment,
+        secrets=resolved.secrets,
     )
     return structure_config(resolved.values, origin), origin
 
 
 def structure_config(values: Mapping[str, Any], origin: Origin) -> Config:
+    hide_in_messages(origin.secrets)
     config: Config = structure(
         {key: value for key, value in values.items() if value is not None or key != "training"}, Config
     )
@@ -44,12 +47,12 @@ def structure_config(values: Mapping[str, Any], origin: Origin) -> Config:
 
 
 def config_yaml(config: Config, origin: Origin) -> str:
-    """The text of a run's config.yaml."""
+    """The text of a run's config.yaml, which holds no secret."""
     written = {key: value for key, value in attrs.asdict(config, recurse=False).items() if value is not None}
     shown = dict(origin.shown or escape(_described(written)))
     # Only text can be a reference to the environment.
     texts = {key: value for key, value in (shown.get("training") or {}).items() if isinstance(value, str)}
-    return to_yaml(shown | {"training": escape(_described(config.training)) | texts})
+    return to_yaml(masked_tree(shown | {"training": escape(_described(config.training)) | texts}, origin.secrets))
 
 
 def _described(value: Any) -> Any:

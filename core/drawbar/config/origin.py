@@ -14,6 +14,8 @@ class Origin:
     name: str = "default"
     folders: tuple[Path, ...] = ()
     """Where modules are looked for first."""
-    shown: Mapping[str, Any] | None = None
-    """The config as it may be stored and printed."""
-    from_environment: Mapping[str, str] = attrs.Factory(dict)
+    shown: Mapping[str, Any] | None = attrs.field(default=None, repr=False)
+    """The config with text from the environment left as references."""
+    from_environment: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    """Each text that came from the environment, and the reference that gave it."""
+    secrets: frozenset[str] = attrs.field(default=frozenset(), repr=False)

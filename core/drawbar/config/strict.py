@@ -18,6 +18,7 @@ import attrs
 import cattrs
 
 from drawbar.base.errors import ConfigError, join_key, suggest
+from drawbar.base.secret_text import printable
 
 T = TypeVar("T")
 
@@ -124,7 +125,7 @@ def _evaluate(annotation: Any, scopes: list[dict[str, Any]]) -> Any:
 
 
 def _wrong(value: Any, annotation: Any) -> _WrongType:
-    shown = {dict: "a mapping", list: "a list", type(None): "null"}.get(type(value)) or repr(value)[:80]
+    shown = {dict: "a mapping", list: "a list", type(None): "null"}.get(type(value)) or printable(repr(value))[:80]
     advice = ""
     if isinstance(value, str) and annotation in (int, float, bool) and _reads_as_scalar(value):
         advice = ". Remove the quotes, or read a variable with ${oc.decode:${oc.env:NAME}}."

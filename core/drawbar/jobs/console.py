@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import os
-import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,6 +12,8 @@ from typing import TYPE_CHECKING
 
 import rich.console
 from rich.text import Text
+
+from drawbar.base.secret_text import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 _REDRAW_EVERY_IN_S = 0.2
 _MAX_METRICS = 12
 _QUIET = ("samples", "epochs", "samples_per_second")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _RichConsole(rich.console.Console):
@@ -60,6 +60,9 @@ class Console:
         """Show what Drawbar and its plugins log under "drawbar", unless the program has set up logging itself."""
         logger, handler = logging.getLogger("drawbar"), _Handler(self)
         level = logger.level
+        for name in list(logging.root.manager.loggerDict):  # a filter does not apply to a logger's children
+            if name.startswith("drawbar"):
+                logging.getLogger(name).addFilter(_make_printable)
         if not logger.hasHandlers():
             logger.addHandler(handler)
             logger.setLevel(level or logging.INFO)
@@ -150,17 +153,19 @@ class _Handler(logging.Handler):
         self._console.log(record)
 
 
+def _make_printable(record: logging.LogRecord) -> bool:
+    """For the program's own handlers, too."""
+    if (text := printable(record.getMessage())) != record.getMessage():
+        record.msg, record.args = text, ()
+    return True
+
+
 def headline(values: Mapping[str, float]) -> tuple[dict[str, float], list[str]]:
     """Of many metrics, those that are no breakdown of another, such as `auroc` but not `auroc/click`, and a note."""
     whole = {name: value for name, value in values.items() if not any(name.startswith(f"{other}/") for other in values)}
     if len(values) <= _MAX_METRICS or len(whole) == len(values):
         return dict(values), []
     return whole, [f"and {len(values) - len(whole)} more in metrics.jsonl"]
-
-
-def printable(text: str) -> str:
-    """Control characters in users' text must not steer the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def format_number(value: float | None) -> str:
