@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import logging
+from collections.abc import Mapping
 
 from torch import nn
 
 from drawbar.assembly.specs import DataSpec, RunSpec, TrainSpec
+from drawbar.base.naming import model_state
+from drawbar.checkpoint.digests import checksums
+from drawbar.comm.mesh import Mesh
 from drawbar.components.signature import Signature, fingerprint_of
+from drawbar.components.spec import ComponentSpec
+from drawbar.data.checksums import file_checksum, folder_checksum, sample_checksums
 from drawbar.data.plan import Planner
 from drawbar.data.source import BoundSource
 from drawbar.data.workers import Workers
+from drawbar.train.evaluation import ValidationSet
 from drawbar.train.step import standard
-
-_log = logging.getLogger("drawbar")
 
 
 def training_signature(
@@ -23,6 +27,8 @@ def training_signature(
     update = None if spec.update.target is standard else spec.update
     for component in filter(None, (run.model, *run.losses.values(), update, spec.data.mixer, *run.frozen.values())):
         signature.add_component(component)
+    for component in filter(None, (update, spec.data.mixer)):
+        signature.add_code(component)
     signature.add_model(model)
     for name, source in planner.sources.items():
         add_data(signature, f"train_data.{name}", source, spec.data.sources[name], workers)
@@ -39,6 +45,32 @@ def training_signature(
     return signature
 
 
+def validation_signature(
+    run: RunSpec,
+    spec: DataSpec,
+    validation: ValidationSet,
+    metrics: Mapping[str, ComponentSpec],
+    workers: Workers,
+    mesh: Mesh,
+) -> Signature:
+    """What a set's metrics depend on besides the model and the loss."""
+    signature, training = Signature(run.origin), run.config.training
+    signature.add(f"{spec.path}.weights", validation.weights)
+    if not isinstance(source := validation.data, BoundSource):
+        signature.add_component(spec.source)
+        signature.add_code(spec.source)
+        return signature
+    add_data(signature, spec.path, source, spec, workers)
+    add_checksums(signature, spec.path, source, workers, mesh)
+    most = max(training.num_eval_steps, 0) * training.global_batch_size
+    signature.add("training.num_eval_steps (samples)", most if 0 < most < (source.length or most + 1) else "all")
+    given = set(signature.values)
+    for metric in metrics.values():
+        signature.add_component(metric)
+    signature.defaults |= signature.values.keys() - given  # a metric that comes or goes changes no other
+    return signature
+
+
 def add_data(signature: Signature, key: str, source: BoundSource, spec: DataSpec, workers: Workers) -> None:
     add_source(signature, key, source, spec, _probe(source, workers))
     for part, component in (("map", spec.map), ("collate", spec.collate)):
@@ -50,20 +82,47 @@ def add_source(signature: Signature, key: str, source: BoundSource, spec: DataSp
     signature.add(f"{key} (samples)", source.length)
     signature.add(f"{key}.shuffle", source.shuffle)
     if (fingerprint := fingerprint_of(source.dataset)) is None:
-        signature.add_movable(spec.source, key)
+        signature.add_movable(spec.source, key, content_is_compared=probe is not None)
     signature.add(f"{key} (content)", fingerprint or probe)
 
 
+def add_checksums(signature: Signature, key: str, source: BoundSource, workers: Workers, mesh: Mesh) -> None:
+    """After `add_source`. This may read much of the source, so only rank 0 does it."""
+
+    def compute() -> tuple[dict[str, str | Mapping[str, str]], dict[str, str]]:
+        sums: dict[str, str | Mapping[str, str] | None] = {}
+        evidence = {}
+        if hasattr(type(source.dataset), "checksum") or fingerprint_of(source.dataset) is not None:
+            sums[f"{key} (checksum)"] = fingerprint_of(source.dataset, "checksum")
+        elif not source.iterable and is_repeatable(signature, key):
+            sums[f"{key} (content)"] = workers.submit("call", sample_checksums, source.path)()
+        else:
+            for option, paths in signature.locations.items():
+                if option.startswith(f"{key}."):
+                    sums[f"{option} (content)"] = content = file_checksum(paths)
+                    evidence[option] = content or folder_checksum(paths[0])
+        return {name: each for name, each in sums.items() if each}, {name: e for name, e in evidence.items() if e}
+
+    sums, evidence = mesh.on_rank_zero(compute)
+    signature.checksums |= sums
+    signature.evidence |= evidence
+
+
+def add_frozen_weights(signature: Signature, frozen: Mapping[str, nn.Module]) -> None:
+    """No checkpoint holds them. Every rank has all of them, and the same."""
+    for name, module in frozen.items():
+        signature.checksums[f"frozen.{name} (weights)"] = checksums(model_state(module), lambda _: None, lambda x: [x])
+
+
+def is_repeatable(signature: Signature, key: str) -> bool:
+    """Of an indexed source that was added under `key`: whether two reads of a sample gave the same."""
+    return signature.values[f"{key} (content)"] is not None
+
+
 def _probe(source: BoundSource, workers: Workers) -> str | None:
-    """A digest of a few samples, for a source that has no fingerprint."""
+    """A digest of a few samples, for a source that has no fingerprint; `None` if two reads of them differ."""
     if source.iterable or fingerprint_of(source.dataset) is not None:
         return None
     # In a worker if there is one: a source may open files when first read, and forks must not share those.
     digest: str | None = workers.submit("probe", source.path)()
-    if digest is None:
-        _log.warning(
-            "%s gives different samples for the same index and seed, so a resume cannot be exact. "
-            "Draw from torch's, NumPy's or Python's global generator.",
-            source.path,
-        )
     return digest

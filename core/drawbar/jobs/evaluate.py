@@ -6,26 +6,24 @@ import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 
 from drawbar.assembly.builder import Assembly
-from drawbar.assembly.signatures import add_source
 from drawbar.assembly.specs import ValidationSpec, validation_spec
 from drawbar.base.errors import ConfigError
-from drawbar.components.signature import Signature
+from drawbar.comm.mesh import Mesh
 from drawbar.components.spec import Component
 from drawbar.components.state import ComponentStates, NamedWeights
-from drawbar.data.source import BoundSource
 from drawbar.jobs import rank_checks
 from drawbar.jobs.console import Console, format_number
-from drawbar.jobs.loading import Loaded, WeightsLoader, short_digest
+from drawbar.jobs.known_results import KnownResults
+from drawbar.jobs.loading import Loaded, WeightsLoader
 from drawbar.jobs.watch import Watcher
 from drawbar.rundir.eval_log import EvalLog
 from drawbar.rundir.mirror import Mirror
 from drawbar.train.evaluation import Evaluator, ValidationSet
-from drawbar.train.model_runner import MAIN_LOSS
 from drawbar.train.progress import INCOMPLETE
 from drawbar.train.reporting import deliver_artifacts, ending_job
 from drawbar.train.run import Job
@@ -38,13 +36,19 @@ _log = logging.getLogger("drawbar")
 
 
 def evaluate(
-    assembly: Assembly, checkpoint: str | None, weights: str | None, chosen: Sequence[str], watch: bool
+    assembly: Assembly,
+    checkpoint: str | None,
+    weights: str | None,
+    chosen: Sequence[str],
+    watch: bool,
+    accept_changes: bool = False,
 ) -> dict[str, float]:
     if watch and checkpoint is not None:
         raise ConfigError("cannot be given with --watch, which takes each newest checkpoint", "--checkpoint")
     spec, mesh = chosen_sets(assembly, chosen), assembly.start_mesh()
     needed = {weights or each.weights for each in spec.sets.values()}
-    console, loader = Console(mesh.rank), WeightsLoader(assembly, mesh, named=set(filter(None, needed)))
+    loader = WeightsLoader(assembly, mesh, named=set(filter(None, needed)), accept_changes=accept_changes)
+    console, stop = Console(mesh.rank), _Stop(mesh)
     log, stored = EvalLog(assembly.save_dir, Mirror.of(assembly.training)), _StoredWeights({})
     with console.showing_logs():
         url = None if watch else loader.find(checkpoint)  # before the data and the model are built
@@ -53,11 +57,11 @@ def evaluate(
             assemble(assembly, spec, weights, watch or url is not None, states=states) as (job, evaluator),
             SignalHandler(mesh.world_size, "exiting") as signals,
         ):
-            settings = {name: _settings(assembly, spec, name, each) for name, each in evaluator.sets.items()}
-            runs = _Evaluations(job, spec, evaluator, console, signals, log, stored, settings)
-            with ending_job(job):
+            results = KnownResults(assembly, spec, job, evaluator, log)
+            runs = _Evaluations(job, spec, evaluator, console, signals, stop, log, stored, results)
+            with stop.leaving_together(), ending_job(job):
                 if watch:
-                    rows = runs.follow(Watcher(assembly, mesh, loader, signals))
+                    rows = runs.follow(Watcher(assembly, mesh, loader, signals, stop))
                 else:
                     rows = runs.evaluate(loader.load(job.runner.model, checkpoint, url), list(spec.sets))
     return {name: value for row in rows.values() for name, value in row.items()}
@@ -86,6 +90,27 @@ def assemble(
 
 
 @attrs.define
+class _Stop:
+    """Ends the job on a signal that all ranks have agreed on."""
+
+    mesh: Mesh
+    signal: int = 0
+
+    def __call__(self, signal: int) -> NoReturn:
+        self.signal = signal
+        exit_by_signal(signal)
+
+    @contextmanager
+    def leaving_together(self) -> Iterator[None]:
+        """A launcher may kill all ranks once one exits, while a hook is still uploading."""
+        try:
+            yield
+        finally:
+            if self.signal:
+                self.mesh.backend.agree([self.signal])
+
+
+@attrs.define
 class _StoredWeights:
     """Offers a checkpoint's named weights in place of the component that made them, which need not be installed."""
 
@@ -105,9 +130,10 @@ class _Evaluations:
     evaluator: Evaluator
     console: Console
     signals: SignalHandler
+    stop: _Stop
     log: EvalLog
     stored: _StoredWeights
-    settings: Mapping[str, Mapping[str, Any]]
+    results: KnownResults
     _logged: set[str] = attrs.Factory(set)
 
     def evaluate(self, loaded: Loaded, names: Sequence[str]) -> Rows:
@@ -117,7 +143,7 @@ class _Evaluations:
                 if (
                     row := self.evaluator.evaluate(name, lambda: bool(self.signals.received), self._label(name))
                 ) is None:
-                    exit_by_signal(self.job.runner.mesh.backend.agree([self.signals.received])[0])
+                    self.stop(self.job.runner.mesh.backend.agree([self.signals.received])[0])
                 rows[name] = row
                 self._log_row(name, loaded, row)
         finally:  # metrics that cannot be stored are still worth seeing
@@ -131,11 +157,13 @@ class _Evaluations:
         mesh, rows = self.job.runner.mesh, Rows()
         mesh.on_rank_zero(self.log.rebuild)  # a kill may have come between a result and metrics.jsonl
         for newest in watcher.checkpoints():
-            rows = mesh.on_rank_zero(functools.partial(self._known_rows, newest.step, newest.digest))
-            if not (missing := [name for name in self.evaluator.sets if name not in rows]):
-                _log.info("Step %s has been evaluated before.", f"{newest.step:,}")
-            elif loaded := watcher.load(self.job.runner.model, newest):
+            if (loaded := watcher.load(self.job.runner.model, newest)) is None:
+                continue
+            rows = self._known_rows(loaded)  # only with the weights can a probe tell whether the code is the same
+            if missing := [name for name in self.evaluator.sets if name not in rows]:
                 rows |= self.evaluate(loaded, missing)
+            else:
+                _log.info("Step %s has been evaluated before.", f"{newest.step:,}")
         return rows
 
     def _log_row(self, name: str, loaded: Loaded, row: dict[str, float]) -> None:
@@ -143,8 +171,8 @@ class _Evaluations:
         job.hooks.call("on_metrics", run=job.run, step=loaded.step, metrics=dict(row), weights={})
         deliver_artifacts(job, self.log.artifacts)
         # Last, so that a job killed before the loggers have the row does not remember it as done.
-        identity = self._identity(name, loaded.step, loaded.digest)
-        about = {"checkpoint": loaded.origin, "set": name, "weights": self.evaluator.sets[name].weights}
+        identity, facts = self.results.place_of(name, loaded)
+        about = {"checkpoint": loaded.origin, "set": name, "weights": self.evaluator.sets[name].weights} | facts
 
         def store() -> None:
             timed_out = self._timed_out(name, row)
@@ -159,38 +187,20 @@ class _Evaluations:
     def _timed_out(self, name: str, row: Mapping[str, float]) -> bool:
         return f"eval/{self._label(name)}/{INCOMPLETE}" in row
 
-    def _known_rows(self, step: int, digest: str) -> Rows:
+    def _known_rows(self, loaded: Loaded) -> Rows:
         """One that timed out is tried again by the next watcher, which may have been given more time."""
-        rows = {}
+        self.job.progress.step, rows = loaded.step, Rows()
         for name in self.evaluator.sets:
-            row = self.log.row_of(identity := self._identity(name, step, digest))
+            identity, _ = self.results.place_of(name, loaded)
+            row = self.job.runner.mesh.on_rank_zero(functools.partial(self.log.row_of, identity))
             if row and (not self._timed_out(name, row) or identity in self._logged):
                 rows[name] = row
         return rows
-
-    def _identity(self, name: str, step: int, digest: str) -> str:
-        return short_digest([step, digest, name, self.settings[name]])
 
     def _label(self, name: str) -> str:
         """Metrics of other weights than the set's own must not be mistaken for those that training logs."""
         weights = self.evaluator.sets[name].weights
         return name if weights == self.spec.sets[name].weights else f"{name}@{weights}"
-
-
-def _settings(assembly: Assembly, spec: ValidationSpec, name: str, each: ValidationSet) -> dict[str, Any]:
-    """What a set's metrics depend on besides the checkpoint, as far as the config and a fingerprint tell."""
-    run, training, data = assembly.spec, assembly.training, spec.sets[name]
-    signature = Signature(run.origin)
-    signature.add("weights", each.weights)
-    signature.add_component(run.model)
-    if isinstance(each.data, BoundSource):
-        add_source(signature, data.path, each.data, data, probe=None)
-        signature.add("most samples", max(training.num_eval_steps, 0) * training.global_batch_size)
-        signature.add("components", {"map": data.map, "collate": data.collate, "loss": run.losses[MAIN_LOSS]})
-        signature.add("metrics", spec.metrics)
-    else:
-        signature.add_component(data.source)
-    return signature.values
 
 
 def _table(rows: Mapping[str, Mapping[str, float]]) -> str:

@@ -11,18 +11,22 @@ import numpy as np
 from torch import nn
 
 from drawbar.assembly.builder import Assembly
-from drawbar.base.errors import CheckpointError, suggest
+from drawbar.base.errors import CheckpointError, abridge, suggest
 from drawbar.base.naming import model_state
+from drawbar.base.object_state import ObjectState
 from drawbar.base.protocols import TensorShard
+from drawbar.base.secret_text import without_secrets
 from drawbar.base.storage import Location
 from drawbar.base.tensor_bytes import bytes_of
+from drawbar.checkpoint.digests import checksums
 from drawbar.checkpoint.format import MANIFEST, WEIGHTS_PREFIX, Checkpoint, checksum
 from drawbar.checkpoint.store import CheckpointStore, find_checkpoint
 from drawbar.checkpoint.weights import Stored, fill_model, open_weights, read_named_weights, stored_weights
 from drawbar.comm.mesh import Mesh
-from drawbar.components.signature import Signature
 from drawbar.components.state import ComponentStates, NamedWeights
-from drawbar.train.model_runner import MAIN_LOSS
+from drawbar.jobs import weight_edits
+from drawbar.jobs.probing.trained_model import changes_of_model
+from drawbar.train.model_runner import MAIN_LOSS, ModelRunner
 
 AS_BUILT = "none"
 
@@ -39,6 +43,7 @@ class Loaded(NamedTuple):
 
     step: int
     origin: str
+    """For messages and records: it holds no secret."""
     digest: str
     """Follows the weights, and not where they are stored."""
     named: NamedWeights
@@ -51,13 +56,18 @@ class WeightsLoader:
     """
 
     def __init__(
-        self, assembly: Assembly, mesh: Mesh, into_model: str | None = None, named: Collection[str] | None = None
+        self,
+        assembly: Assembly,
+        mesh: Mesh,
+        into_model: str | None = None,
+        named: Collection[str] | None = None,
+        accept_changes: bool = False,
     ) -> None:
         self._assembly, self._mesh, self._into_model = assembly, mesh, into_model
         # A callback may ask for any weights in an evaluation, as one that draws samples from the EMA does.
         self._reads_all_named = named is not None and bool(assembly.spec.callbacks)
         self._named, self._required = set(named or ()), {*(named or ()), *filter(None, [into_model])}
-        self._compared = False
+        self._compared, self._accept_changes = False, accept_changes
 
     def find(self, which: str | None) -> str | None:
         """The URL of valid weights, the same on all ranks; `None` for the model as it stands."""
@@ -68,6 +78,12 @@ class WeightsLoader:
 
     def load(self, model: nn.Module, which: str | None, url: str | None) -> Loaded:
         """Load what `find` gave for `which`. If that is pruned meanwhile, find again."""
+        runner, save_dir = self._assembly.build_runner(self._mesh), str(self._assembly.save_dir)
+        if which is None and url is not None and (edited := weight_edits.edited(runner, save_dir)):
+            raise CheckpointError(
+                f"the model's weights were edited since its last job ({abridge(edited)}), and the newest checkpoint "
+                f"would replace them. Take them as they are with --checkpoint {AS_BUILT}, or name the step to load."
+            )
         for _ in range(_MAX_TRIES - 1):
             try:
                 return self.load_exactly(model, url)
@@ -83,8 +99,8 @@ class WeightsLoader:
             return Loaded(0, "the model as it stands", self._digest_of_model(model), {})
         location = Location(url, self._assembly.training.storage_retry_in_s)
         if url.endswith(".safetensors"):
-            self._fill(model, open_weights(location, shard_of=self._mesh.backend.shard_of)[0], url)
-            return Loaded(0, url, self._digest_of_model(model), {})
+            self._fill(model, open_weights(location, shard_of=self._mesh.backend.shard_of)[0], str(location))
+            return Loaded(0, without_secrets(str(location)), self._digest_of_model(model), {})
         loaded = None
         try:
             loaded = self._read(model, Checkpoint(location))
@@ -94,7 +110,7 @@ class WeightsLoader:
             if (location / MANIFEST).exists():  # pruning removes the manifest first
                 raise
         if not all(self._mesh.gather(loaded is not None)) or loaded is None:
-            raise Pruned(f"{url} was removed while it was being read")
+            raise Pruned(f"{location} was removed while it was being read")
         return loaded
 
     def verify(self, checkpoint: Checkpoint) -> str | None:
@@ -124,17 +140,23 @@ class WeightsLoader:
         shard_of, offered = self._mesh.backend.shard_of, checkpoint.weight_names
         for name in self._required.difference(offered):
             raise CheckpointError(f"{checkpoint.folder} has no weights named '{name}'. {suggest(name, offered)}")
-        self._fill(model, stored_weights(checkpoint, self._into_model, shard_of), checkpoint.folder.url)
-        self._warn_of_another_model(checkpoint)
+        origin, first = without_secrets(str(checkpoint.folder)), not self._compared
+        if first:  # the probe was taken with the regular weights
+            self._fill_unless_another_model(model, checkpoint)
+        if self._into_model or not first:
+            self._fill(model, stored_weights(checkpoint, self._into_model, shard_of), origin)
         self._restore_loss(checkpoint)
         named = read_named_weights(checkpoint, offered if self._reads_all_named else self._named, model, shard_of)
-        return Loaded(checkpoint.step, checkpoint.folder.url, digest_of(checkpoint), named)
+        return Loaded(checkpoint.step, origin, digest_of(checkpoint), named)
 
     def _fill(self, model: nn.Module, stored: Stored, origin: str) -> None:
         try:
             fill_model(model, stored, origin, strict=True)
         except CheckpointError as error:  # its advice is for a warm start
             raise type(error)(str(error).partition(" Skip these")[0]) from None
+        runner = self._assembly.build_runner(self._mesh)
+        runner.has_trained = True  # a run that starts from scratch must not start from these
+        weight_edits.take_over(runner, str(self._assembly.save_dir))
 
     def _restore_loss(self, checkpoint: Checkpoint) -> None:
         """A loss with state gives the metrics that it gave in training. Callbacks belong to the trainer's job."""
@@ -144,19 +166,28 @@ class WeightsLoader:
             saved = {path: entry for path, entry in section.tree["components"].items() if path.startswith("loss")}
             ComponentStates([loss]).load_state_dict(section.read(saved))
 
-    def _warn_of_another_model(self, checkpoint: Checkpoint) -> None:
-        """An option such as the activation changes what the model computes, and no shape."""
-        spec = self._assembly.spec
-        if self._compared or spec.model.use != checkpoint.manifest["signature"]["values"].get("model"):
-            return
-        self._compared, signature = True, Signature(spec.origin)
-        signature.add_component(spec.model)
-        for change in signature.changes_from(checkpoint.manifest["signature"]):
-            if change.key.startswith("model."):
-                _log.warning("The model is not the one that was trained: %s", change)
+    def _fill_unless_another_model(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        """Another activation, say, changes what the model computes and no shape."""
+        spec, shard_of, runner = (
+            self._assembly.spec,
+            self._mesh.backend.shard_of,
+            self._assembly.build_runner(self._mesh),
+        )
+        backup = ObjectState({"model": model}, shard_of, all_trainable=spec.model.use is None)
+        self._fill(model, stored_weights(checkpoint, None, shard_of), str(checkpoint.folder))
+        listing = "".join(f"\n  {change}" for change in changes_of_model(spec, runner, checkpoint.manifest))
+        if listing and not self._accept_changes:
+            backup.restore()
+            raise CheckpointError(
+                f"{checkpoint.folder} is from a model that computes something else:{listing}\n"
+                "Undo the change, or use these weights all the same with --accept-changes."
+            )
+        if listing:
+            _log.warning("Using the weights of step %d with these changes:%s", checkpoint.step, listing)
+        self._compared = True
 
     def _digest_of_model(self, model: nn.Module) -> str:
-        """From sums of bytes, which do not depend on how the model is sharded."""
+        """From sums of bytes. Stored results are known by it, and `weight_checksums` tells more weights apart."""
         sums = {}
         for name, value in model_state(model).items():
             if hasattr(value, "is_sparse") and not value.is_sparse:
@@ -164,6 +195,11 @@ class WeightsLoader:
                 sums[name] = int(np.frombuffer(bytes_of(shard.local), np.uint8).sum(dtype=np.uint64)) * shard.saves
         every = self._mesh.gather(sums)
         return short_digest({name: sum(each[name] for each in every) for name in sums})
+
+
+def weight_checksums(runner: ModelRunner) -> dict[str, str]:
+    """Of the model's tensors, for weights that no manifest describes. All ranks must call this."""
+    return checksums(model_state(runner.model), runner.mesh.backend.shard_of, runner.mesh.gather)
 
 
 def newest_committed(store: CheckpointStore) -> int | None:

@@ -14,9 +14,9 @@ from torch import nn
 
 from drawbar.assembly import specs
 from drawbar.assembly.builder import Assembly
-from drawbar.assembly.signatures import add_data
+from drawbar.assembly.signatures import add_checksums, add_data, add_frozen_weights
 from drawbar.base import rng
-from drawbar.components.signature import Signature, fingerprint_of
+from drawbar.components.signature import Signature
 from drawbar.components.spec import ComponentSpec
 from drawbar.config.schema import TrainingConfig
 from drawbar.data.loader import Batch, BatchFetcher
@@ -27,6 +27,7 @@ from drawbar.inference.writers import Writer
 from drawbar.jobs import rank_checks
 from drawbar.jobs.console import Console, duration
 from drawbar.jobs.loading import Loaded, WeightsLoader
+from drawbar.jobs.probing.predictions import InferenceSignature
 from drawbar.train.model_runner import ModelRunner
 from drawbar.train.objective import takes_context
 from drawbar.train.signals import SignalHandler, exit_by_signal
@@ -44,7 +45,9 @@ class PredictResult:
     """Of the checkpoint; 0 for weights from elsewhere."""
 
 
-def predict(assembly: Assembly, checkpoint: str | None, weights: str | None, name: str | None) -> PredictResult:
+def predict(
+    assembly: Assembly, checkpoint: str | None, weights: str | None, name: str | None, accept_changes: bool = False
+) -> PredictResult:
     run, training = assembly.spec, assembly.training
     (name, data), function, destination = (
         specs.inference_data_spec(run, name),
@@ -52,7 +55,10 @@ def predict(assembly: Assembly, checkpoint: str | None, weights: str | None, nam
         specs.output_spec(run),
     )
     output, mesh = Output(destination, assembly.build(destination.writer, Writer)), assembly.start_mesh()
-    console, loader = Console(mesh.rank), WeightsLoader(assembly, mesh, into_model=weights)
+    console, loader = (
+        Console(mesh.rank),
+        WeightsLoader(assembly, mesh, into_model=weights, accept_changes=accept_changes),
+    )
     with console.showing_logs(), ExitStack() as stack:
         url = loader.find(checkpoint)  # before the data and the model are built
         source = assembly.build_source(name, data, training=False)
@@ -63,14 +69,14 @@ def predict(assembly: Assembly, checkpoint: str | None, weights: str | None, nam
         predictor = Predictor(assembly.build(function), assembly.build_runner(mesh, restoring=url is not None), fetcher)
         stack.enter_context(predictor.runner.precision.active(mesh.device))
         loaded = loader.load(predictor.runner.model, checkpoint, url)
-        signature = _signature(run, loaded, weights, [function, destination.writer], data, source, fetcher)
+        signature = _signature(run, loaded, weights, [function, destination.writer], data, source, predictor)
 
         mesh.on_rank_zero(lambda: output.begin(signature))
         position, rows, complete = mesh.on_rank_zero(output.progress)
         lines = {
             "checkpoint": f"{loaded.origin}, weights {weights}" if weights else loaded.origin,
             "source": f"{source.path}, {'iterable' if source.length is None else f'{source.length:,} samples'}",
-            "output": output.location.url,
+            "output": str(output.location),
         }
         if rows and not complete:
             lines["resuming"] = f"after {rows:,} rows"
@@ -89,9 +95,9 @@ def predict(assembly: Assembly, checkpoint: str | None, weights: str | None, nam
         result = PredictResult(output.location.url, rows, done.position - rows, loaded.step)
         _warn_of_missing_rows(training, source, result)
         ending = "Nothing to do" if complete else f"Finished after {duration(time.monotonic() - began)}"
-        console.line(f"{ending}: {rows:,} rows are in {result.output}", "bold")
+        console.line(f"{ending}: {rows:,} rows are in {output.location}", "bold")
         if complete:
-            console.line("To compute them again, as after a change to the code, remove that.")
+            console.line("To compute them again, remove that.")
     return result
 
 
@@ -101,6 +107,11 @@ class Predictor:
         self._function, self._takes_context = function, takes_context(function, "predict")
         if isinstance(function, nn.Module):
             function.to(runner.mesh.device).eval()
+
+    def bound(self, source: str, step: int) -> Any:
+        """For a probe, which each rank runs alone."""
+        context = self.runner.context(1, step, False, source, lambda rows: rows)
+        return functools.partial(self._function, context=context) if self._takes_context else self._function
 
     def rows(self, batch: Batch, step: int) -> list[Row]:
         """All ranks call this. Rank 0 gets the rows of the whole global batch in source order, and the others none."""
@@ -183,18 +194,19 @@ def _signature(
     components: list[ComponentSpec],
     data: specs.DataSpec,
     source: BoundSource,
-    fetcher: BatchFetcher,
+    predictor: Predictor,
 ) -> Signature:
     """What the rows depend on. Ranks, workers, the batch size and paths may change."""
-    training = run.config.training
-    signature = Signature(run.origin)
+    training, runner, fetcher = run.config.training, predictor.runner, predictor.fetcher
+    signature = InferenceSignature(run.origin)
     signature.add("checkpoint", f"step {loaded.step} ({loaded.digest})")
     signature.add("weights", weights)
     for component in (run.model, *run.frozen.values(), *components):
         signature.add_component(component)
     add_data(signature, "inference_data", source, data, fetcher.workers)
-    if source.iterable and fingerprint_of(source.dataset) is None:  # its path is all that tells it from another
-        signature.add_component(data.source, key="inference_data")
+    add_checksums(signature, "inference_data", source, fetcher.workers, runner.mesh)
+    add_frozen_weights(signature, runner.frozen)
+    signature.add_probe(runner, fetcher, source, predictor.bound(source.name, loaded.step), loaded.step == 0)
     if source.length and not source.iterable:  # a fingerprint need not cover the keys
         signature.add("inference_data (first and last key)", [source.key(0), source.key(source.length - 1)])
     signature.add("training.seed", training.seed)

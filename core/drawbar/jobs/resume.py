@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
+import torch
+
 from drawbar.assembly.builder import Assembly
 from drawbar.assembly.training import Training
-from drawbar.base.errors import CheckpointError, ConfigError, DrawbarError
+from drawbar.base.errors import CheckpointError, ConfigError, DrawbarError, abridge
 from drawbar.base.naming import model_state
+from drawbar.base.object_state import ObjectState
 from drawbar.base.storage import Location
 from drawbar.checkpoint.format import Checkpoint, Verified
 from drawbar.checkpoint.frozen import FrozenFileRepair
 from drawbar.checkpoint.weights import Stored, fill_model, open_weights
 from drawbar.comm.mesh import Mesh
-from drawbar.components.signature import Change, Signature
+from drawbar.components.signature import Change
+from drawbar.jobs import weight_edits
+from drawbar.jobs.run_checks import Changes, RunChecks
 from drawbar.jobs.summaries import Lines
 from drawbar.rundir.directory import RunDirectory
 from drawbar.train.loop import Loop
 
+_LOADED_INTO = ("model", "loss", "callbacks")
 _log = logging.getLogger("drawbar")
 
 
@@ -29,7 +35,7 @@ def start(
 ) -> Lines:
     """Load the state to start from, then remove what was written after it. The caller holds the folder's lock."""
     loop, job, mesh = built.loop, built.loop.job, built.loop.job.runner.mesh
-    retention, changes = loop.checkpoints.retention, []
+    retention, checks, changes = loop.checkpoints.retention, RunChecks(assembly, built), []
 
     def repair_and_verify(candidate: Checkpoint) -> str | None:
         repair.repair(candidate, model_state(job.runner.model), lambda names: _load_initial(loop, names))
@@ -38,19 +44,22 @@ def start(
     if checkpoint := retention.store.newest_valid(
         mesh.on_rank_zero(retention.store.resumable_steps), repair_and_verify
     ):
-        changes = _accepted_changes(built.signature, checkpoint, accept)
-        loop.checkpoints.load(checkpoint, [change.key for change in changes], accept)
+        changes = _resume(assembly, loop, checks, checkpoint, accept)
         mesh.on_rank_zero(lambda: retention.finish_pruning(checkpoint))
         unused = "; initial_checkpoint_dir is not used" if assembly.training.initial_checkpoint_dir else ""
         yield "resuming", f"from step {checkpoint.step:,}{unused}"
     elif job.runner.has_trained:
         raise DrawbarError(
-            f"this trainer has already changed the model, and {assembly.save_dir} has no checkpoint to resume from. "
-            "Make a new Trainer, with a new model."
+            f"this trainer has already trained the model or loaded other weights into it, and {assembly.save_dir} "
+            "has no checkpoint to resume from. Make a new Trainer, with a new model."
         )
     else:
+        checks.check_repeatable(None)
         yield from warm_start(loop)
         built.generators.seed()
+    weight_edits.take_over(job.runner, str(assembly.save_dir))
+    checks.probe.begin(checkpoint.manifest.get("probe") if checkpoint else None)
+    loop.checkpoints.describe = checks.describe
     mesh.on_rank_zero(lambda: retention.store.truncate_after(job.progress.step))
     directory.truncate_after(job.progress.step, job.progress.logged_rows, [change._asdict() for change in changes])
 
@@ -78,17 +87,87 @@ def warm_start(loop: Loop) -> Lines:
     yield "warm start", summary
 
 
-def _accepted_changes(signature: Signature, checkpoint: Checkpoint, accept: bool) -> list[Change]:
-    changes = signature.changes_from(checkpoint.manifest["signature"])
-    listing = "".join(f"\n  {change}" for change in changes)
-    if changes and not accept:
-        advice = "Undo the change, choose another training.save_dir, or continue from there with --accept-changes."
-        if any(change.key.endswith(".total_steps") for change in changes):
-            advice = f"A schedule's total_steps follows the budget unless it is set. {advice}"
-        raise ConfigError(f"{checkpoint.folder} is from a run that computes something else:{listing}\n{advice}")
+def _resume(assembly: Assembly, loop: Loop, checks: RunChecks, checkpoint: Checkpoint, accept: bool) -> list[Change]:
+    """Load `checkpoint`, unless the run now computes something else. Returns the changes that were accepted."""
+    runner, progress = loop.job.runner, loop.job.progress
+    known, edited = checks.before_loading(checkpoint), weight_edits.edited(runner, str(assembly.save_dir))
+    if edited:
+        known.append(Change(f"weights ({abridge(edited)})", "as saved", "edited since"))
+    if not accept:
+        _refuse(checkpoint, known)
+    # The probe needs the checkpoint's weights, but a refusal must leave the caller's own objects as they were.
+    live = {path: each.instance for path, each in assembly.components.items() if path.startswith(_LOADED_INTO)}
+    live |= {f"optimizer.{number}": each for number, each in enumerate(loop.optimizers.optimizers)}
+    backup = ObjectState(live, runner.mesh.backend.shard_of, all_trainable=assembly.spec.model.use is None)
+    edits = {parameter: parameter.detach().clone() for parameter in edited.values()}
+    try:
+        loop.checkpoints.load(checkpoint, [change.key for change in known], accept)
+        changes = checks.after_loading(checkpoint, known)
+        finished = progress.finished and progress.has_spent(loop.job.total_steps or 0)
+        of_scores = changes.validation.get(checks.ranked_set or "", [])
+        if not accept:
+            _refuse(checkpoint, changes.training)
+            _refuse_other_scores(checkpoint, of_scores)
+            checks.check_repeatable(None if finished else checkpoint)
+        elif finished and changes.training:
+            _refuse_finished(checkpoint, changes.training)
+    except DrawbarError:
+        backup.restore()
+        raise
+    with torch.no_grad():
+        for parameter, values in edits.items():
+            parameter.copy_(values)
+    _forget_old_metrics(loop, checks, checkpoint, changes)
+    if accepted := changes.training + of_scores:
+        _log.warning("Continuing from step %d with these changes:%s", checkpoint.step, _listing(accepted))
+    return accepted
+
+
+def _forget_old_metrics(loop: Loop, checks: RunChecks, checkpoint: Checkpoint, changes: Changes) -> None:
+    """A set that has changed is evaluated again if it is due, and its old scores no longer count for `keep_best`."""
+    progress, keep = loop.job.progress, loop.job.config.training.keep_best
+    evaluated_again = f"eval/{checks.ranked_set}" in progress.rows and checks.ranked_set in changes.validation
+    for name in changes.validation:
+        progress.latest = {key: each for key, each in progress.latest.items() if not key.startswith(f"eval/{name}/")}
+        if progress.rows.pop(f"eval/{name}", None) is not None:
+            progress.finished = False
+    checks.scores_since = checkpoint.manifest.get("scores_since", 0)
+    other_loss = any(change.key.startswith(("loss", "frozen")) for change in changes.training)
+    if checks.ranked_set in changes.validation or (keep and other_loss and "loss" in keep.metric.split("/")):
+        checks.scores_since = checkpoint.step if evaluated_again else checkpoint.step + 1
+        loop.checkpoints.retention.resume(checkpoint, {})
+
+
+def _refuse(checkpoint: Checkpoint, changes: Sequence[Change]) -> None:
+    advice = "Undo the change, choose another training.save_dir, or continue from there with --accept-changes."
+    if any(change.key.endswith(".total_steps") for change in changes):
+        advice = f"A schedule's total_steps follows the budget unless it is set. {advice}"
+    if any("probe batch" in change.key for change in changes):
+        advice = f"Its code has changed, or it has state that is not in a state_dict. {advice}"
     if changes:
-        _log.warning("Continuing from step %d with these changes:%s", checkpoint.step, listing)
-    return changes
+        raise ConfigError(
+            f"{checkpoint.folder} is from a run that computes something else:{_listing(changes)}\n{advice}"
+        )
+
+
+def _refuse_other_scores(checkpoint: Checkpoint, changes: Sequence[Change]) -> None:
+    if changes and checkpoint.manifest["keep_best"]:
+        raise ConfigError(
+            f"the scores up to {checkpoint.folder} are from another validation set or metric:{_listing(changes)}\n"
+            "Undo the change, or continue with --accept-changes. What was best so far can then be pruned.",
+            "training.keep_best",
+        )
+
+
+def _refuse_finished(checkpoint: Checkpoint, changes: Sequence[Change]) -> None:
+    raise ConfigError(
+        f"the run finished at step {checkpoint.step:,}, so no step would be trained with these changes:"
+        f"{_listing(changes)}\nRaise the budget, such as training.num_train_steps, or choose another training.save_dir."
+    )
+
+
+def _listing(changes: Sequence[Change]) -> str:
+    return "".join(f"\n  {change}" for change in changes)
 
 
 def _verify(

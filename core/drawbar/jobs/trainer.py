@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
+import attrs
 from torch import nn
 
 from drawbar.assembly.builder import Assembly
 from drawbar.base.errors import ConfigError
+from drawbar.base.secret_text import hide_in_messages, secrets_in
 from drawbar.config.loading import load_config, structure_config
 from drawbar.config.origin import Origin
 from drawbar.config.schema import Config, TrainingConfig
+from drawbar.jobs import weight_edits
 from drawbar.jobs.evaluate import evaluate
 from drawbar.jobs.fit import FitResult, fit
 from drawbar.jobs.predict import PredictResult, predict
+from drawbar.jobs.python_errors import for_python
 
 
 class Trainer:
@@ -47,7 +52,10 @@ class Trainer:
         vars: Mapping[str, Any] | None = None,
     ) -> None:
         keywords = {key: value for key, value in locals().items() if key != "self"}
-        self._assembly = Assembly(structure_config(keywords, Origin()), Origin())
+        settings = attrs.asdict(training) if isinstance(training, TrainingConfig) else training
+        origin = Origin(secrets=frozenset(secrets_in(keywords | {"training": settings})))
+        with for_python():
+            self._assembly = Assembly(structure_config(keywords, origin), origin)
 
     @property
     def config(self) -> Config:
@@ -56,7 +64,8 @@ class Trainer:
     @property
     def model(self) -> nn.Module:
         """The plain model. It is built when first needed."""
-        return self._assembly.build_runner(self._assembly.start_mesh()).model
+        with for_python():
+            return self._assembly.build_runner(self._assembly.start_mesh()).model
 
     def fit(self, *, stop_after: int | None = None, accept_changes: bool = False) -> FitResult:
         """Train, resuming from the newest valid checkpoint in `save_dir` if there is one.
@@ -65,7 +74,8 @@ class Trainer:
         """
         if stop_after is not None and stop_after < 1:
             raise ConfigError(f"must be 1 or more, got {stop_after}", "stop_after")
-        return fit(self._assembly, stop_after, accept_changes)
+        with self._job():
+            return fit(self._assembly, stop_after, accept_changes)
 
     def evaluate(
         self,
@@ -74,15 +84,18 @@ class Trainer:
         weights: str | None = None,
         sets: str | Sequence[str] = (),
         watch: bool = False,
+        accept_changes: bool = False,
     ) -> dict[str, float]:
         """Evaluate a checkpoint on the validation `sets`, by default all, and return the metrics by their logged names.
 
         `checkpoint` is a step, "best", a URL, or by default the newest. It is loaded into the model, and stays there.
         "none" takes the model as it is, as does the default if the model is a live object and `save_dir` has no
         checkpoint. `weights` picks named weights, such as "ema". With `watch`, this follows a running job to its end.
+        `accept_changes` allows a model that computes something else than the one that was trained.
         """
         chosen = [sets] if isinstance(sets, str) else sets
-        return evaluate(self._assembly, _text(checkpoint), weights, chosen, watch)
+        with self._job():
+            return evaluate(self._assembly, _text(checkpoint), weights, chosen, watch, accept_changes)
 
     def predict(
         self,
@@ -90,12 +103,14 @@ class Trainer:
         checkpoint: int | str | os.PathLike[str] | None = None,
         weights: str | None = None,
         source: str | None = None,
+        accept_changes: bool = False,
     ) -> PredictResult:
         """Write a row to `output` for each sample of `inference_data`, resuming where a stopped job left off.
 
-        `checkpoint` and `weights` are as for `evaluate`. `source` picks one of several in `inference_data`.
+        `source` picks one of several in `inference_data`. The other arguments are as for `evaluate`.
         """
-        return predict(self._assembly, _text(checkpoint), weights, source)
+        with self._job(set_argument="source"):
+            return predict(self._assembly, _text(checkpoint), weights, source, accept_changes)
 
     def close(self) -> None:
         """Release what the backend holds, such as a process group."""
@@ -107,6 +122,12 @@ class Trainer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @contextmanager
+    def _job(self, set_argument: str = "sets") -> Iterator[None]:
+        hide_in_messages(self._assembly.spec.origin.secrets)
+        with for_python(set_argument), weight_edits.tracking():
+            yield
+
 
 def _text(checkpoint: int | str | os.PathLike[str] | None) -> str | None:
     return None if checkpoint is None else str(checkpoint) if isinstance(checkpoint, int) else os.fspath(checkpoint)
@@ -115,5 +136,6 @@ def _text(checkpoint: int | str | os.PathLike[str] | None) -> str | None:
 def from_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Trainer:
     """The trainer that `drawbar run PATH KEY=VALUE ...` would build."""
     trainer = Trainer.__new__(Trainer)
-    trainer._assembly = Assembly(*load_config(path, overrides))
+    with for_python():
+        trainer._assembly = Assembly(*load_config(path, overrides))
     return trainer

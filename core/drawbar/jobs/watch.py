@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 from torch import nn
@@ -16,7 +16,7 @@ from drawbar.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint
 from drawbar.checkpoint.store import CheckpointStore
 from drawbar.comm.mesh import Mesh
 from drawbar.jobs.loading import Loaded, Pruned, WeightsLoader, digest_of, newest_committed
-from drawbar.train.signals import SignalHandler, exit_by_signal
+from drawbar.train.signals import SignalHandler
 
 _SHORTEST_PAUSE_IN_S, _LONGEST_PAUSE_IN_S = 0.1, 10.0
 _log = logging.getLogger("drawbar")
@@ -32,7 +32,15 @@ class Newest(NamedTuple):
 class Watcher:
     """Rank 0 looks and decides. All ranks call alike."""
 
-    def __init__(self, assembly: Assembly, mesh: Mesh, loader: WeightsLoader, signals: SignalHandler) -> None:
+    def __init__(
+        self,
+        assembly: Assembly,
+        mesh: Mesh,
+        loader: WeightsLoader,
+        signals: SignalHandler,
+        stop: Callable[[int], NoReturn],
+    ) -> None:
+        self._stop = stop
         self._save_dir, self._store, self._mesh = assembly.save_dir, CheckpointStore(assembly.save_dir), mesh
         self._loader, self._signals, self._timeout = loader, signals, assembly.training.eval_timeout_in_s
         self._failed: Newest | None = None
@@ -78,7 +86,7 @@ class Watcher:
             waited = time.monotonic() - began
             signal, late = self._mesh.backend.agree([self._signals.received, waited >= self._timeout])
             if signal:
-                exit_by_signal(signal)
+                self._stop(signal)
             found = self._mesh.on_rank_zero(self._look)
             if found is not None and Newest(*found) != latest:
                 return Newest(*found)
