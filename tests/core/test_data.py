@@ -245,14 +245,15 @@ def test_batched_reads_are_used_by_sources_that_draw_nothing():
     assert seen.batches == [[f"k{index}" for index in range(12)]]
 
 
-def test_a_source_with_a_generator_of_its_own_is_warned_of(caplog):
+def test_a_source_with_a_generator_of_its_own_is_not_resumed(caplog):
     class Unseeded(Noisy):
         def __getitem__(self, index):
             return np.random.default_rng().random(2)
 
     batches_of(Unseeded(), stop_after=2, save_dir="run")
     assert "a resume cannot be exact" in caplog.text
-    assert len(batches_of(Unseeded(), save_dir="run")) == 4
+    with pytest.raises(drawbar.ConfigError, match="train_data: gives different samples for the same index"):
+        batches_of(Unseeded(), save_dir="run")
 
 
 class Counter(IterableDataset):

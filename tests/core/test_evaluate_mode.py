@@ -79,7 +79,7 @@ def test_evaluating_again_replaces_a_row_and_a_partial_evaluation_does_not(train
 
 @pytest.mark.parametrize("change", ["validation_data.dev.seed=9", "model.slope=0.5"])
 def test_metrics_of_other_data_or_another_model_replace_no_row(trained, change):
-    first, second = evaluate(sets="dev"), evaluate(change, sets="dev", watch=True)
+    first, second = evaluate(sets="dev"), evaluate(change, sets="dev", watch=True, accept_changes=True)
     assert first != second
     assert read_metrics("run/eval") == [{"step": 12} | first, {"step": 12} | second]
 
@@ -197,8 +197,10 @@ def test_an_exported_file_is_scored(trained):
     assert metrics["eval/dev/loss"] == pytest.approx(loss_by_hand(model_at(4), "dev"))
 
 
-def test_a_model_with_other_options_is_warned_of_and_one_of_other_shapes_refused(trained, caplog):
-    evaluate("model.slope=0.5")
+def test_a_model_with_other_options_or_shapes_is_refused(trained, caplog):
+    with pytest.raises(drawbar.CheckpointError, match=r"model\.slope: 0\.1 -> 0\.5"):
+        evaluate("model.slope=0.5")
+    evaluate("model.slope=0.5", accept_changes=True)
     assert "model.slope: 0.1 -> 0.5" in caplog.text
     with pytest.raises(drawbar.CheckpointError, match=r"does not fit the model.*0\.weight[^`]*$"):
         live(model=torch.nn.Linear(3, 2)).evaluate()
@@ -212,7 +214,7 @@ def test_a_model_with_other_options_is_warned_of_and_one_of_other_shapes_refused
         ([], {"weights": "half", "checkpoint": "none"}, "has no weights named 'half'"),
         ([], {"checkpoint": 5}, "has no checkpoint of step 5. It has: 12, 8, 4"),
         ([], {"checkpoint": "nowhere"}, "there is no checkpoint in nowhere"),
-        ([], {"checkpoint": 4, "watch": True}, "cannot be given with --watch"),
+        ([], {"checkpoint": 4, "watch": True}, "checkpoint: cannot be given with watch=True"),
         (["validation_data=null"], {}, "validation_data: is required"),
         (["loss=null"], {}, "loss: is required"),
     ],

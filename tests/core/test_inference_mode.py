@@ -378,6 +378,6 @@ def test_mistakes_are_named_and_write_nothing(override, message):
 
 def test_one_of_several_sources_is_chosen():
     data = {"a": recipe.unlabelled(3), "b": recipe.unlabelled(5)}
-    with pytest.raises(drawbar.ConfigError, match="Choose one with --set"):
+    with pytest.raises(drawbar.ConfigError, match="Choose one with source=NAME"):
         live(data=data).predict()
     assert live(data=data).predict(source="b").rows == 5

@@ -41,7 +41,7 @@ def everything_in(folder):
 def test_a_change_in_what_is_computed_is_refused_until_accepted(override, change):
     drawbar.from_config(TOY).fit(stop_after=4)
     before = everything_in("run")
-    with pytest.raises(drawbar.ConfigError, match="--accept-changes") as caught:
+    with pytest.raises(drawbar.ConfigError, match="accept_changes=True") as caught:
         drawbar.from_config(TOY, [override]).fit()
     assert f"\n  {change}" in str(caught.value)
     assert everything_in("run") == before

@@ -80,11 +80,13 @@ class ObjectState:
                 generator.manual_seed(0) if isinstance(generator, torch.Generator) else generator.seed(0)
 
     def values(self, leave_out: Collection[int] = ()) -> dict[str, Any]:
-        """By path: each number, and for anything else a value that follows it. `leave_out` has the ids of tensors."""
+        """By path: each number, each object's class, and for anything else a value that follows it.
+
+        `leave_out` has the ids of tensors.
+        """
         values: dict[str, Any] = {}
         for path, (holder, entries) in self._holders.items():
-            if isinstance(holder, _CONTAINERS):
-                values[path] = (len(entries),)
+            values[path] = (len(entries),) if isinstance(holder, _CONTAINERS) else type(holder)
             for key, value in entries.items() if len(entries) <= _MAX_ENTRIES else ():
                 kind = type(value), value.__name__ if inspect.isroutine(value) else None
                 values.setdefault(f"{path}.{key}", value if isinstance(value, int | float | str) else kind)
@@ -96,10 +98,14 @@ class ObjectState:
     def set_numbers(self, numbers: Mapping[str, Any]) -> set[str]:
         """Set what `values` gave under these paths, until `restore`. Returns the paths that were found."""
         found = set()
-        for path, (holder, entries) in self._holders.items() if numbers else ():
-            if new := {key: numbers[f"{path}.{key}"] for key in entries if f"{path}.{key}" in numbers}:
-                _put_back(holder, entries | new, list(new))
-                found |= {f"{path}.{key}" for key in new}
+        for path, number in numbers.items():
+            owner, _, name = path.rpartition(".")
+            holder, entries = self._holders.get(owner, (None, {}))
+            keys = [key for key in entries if str(key) == name]
+            if keys or (hasattr(holder, "__dict__") and not isinstance(holder, _Globals) and name[:2] != "__"):
+                key = keys[0] if keys else name
+                _put_back(holder, _entries(holder) | {key: number}, [key])
+                found.add(path)
         return found
 
     def _local(self, tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ _MAX_ITEMS = 100  # a longer list holds data
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PASSWORD = re.compile(r"(password|passwd|passphrase|secret|credential|apikey|accesskey|_pwd)s?$")
 _LOGIN = re.compile(r"(^|_)(o?auth|authorization|cookie|bearer)$|(db|user|ftp|smtp|proxy|sql|ssh)_?pass$")
-_ACCESS_KEY = re.compile(r"(api|access|secret|private|account|auth|license|ssh|signing|encryption|app)_key(_id)?$")
+_ACCESS_KEY = re.compile(r"(api|access|secret|private|account|auth|license|ssh|signing|encryption|app)_key(s|_id)?$")
 _VOCABULARY_TOKEN = re.compile(r"(^|_)(bos|eos|eot|eod|pad|unk|sep|cls|mask|blank|start|end|stop|special|image)_token$")
 _ACCESS_TOKEN = re.compile(r"^token$|(api|access|auth|bearer|session|refresh|sas|hf|hub)_?token$")
 
@@ -28,7 +28,7 @@ _IN_TEXT = [
         r"https?://(?P<secret>[^/\s:@]+)@",
         r"[?&](?:sig|key|code|(?:x-amz-|x-goog-)?signature)=(?P<secret>[^\s&\"']+)",
         r"\b(?:authorization|cookie):\s*(?:(?:bearer|basic|token)\s+)?(?P<secret>[^\"'\n]+)(?=[\"'])",
-        r"\b(?:authorization:\s*(?:basic|token)|bearer)\s+(?P<secret>[^\s\"']+)",
+        r"\b(?:authorization:\s*(?:basic|token|bearer)|bearer(?=\s+\S{8}))\s+(?P<secret>[^\s\"']+)",
         r"\s(?:-u\s*|--(?:proxy-)?user[\s=])[\"']?[^\s:]+:(?P<secret>[^\s\"']+)",
         r"\bsshpass\s+-p\s*" + _VALUE,
         r"(?<![\w-])(?P<secret>hf_[a-z0-9]{30,}|gh[opsu]_[a-z0-9]{30,}|sk-[\w-]{32,})",
@@ -48,6 +48,7 @@ _SIGNED_QUERY = re.compile(r"(://[^\s?]{1,2048}\?)(?=[^\s\"']*?(?<![a-z])(?:sig|
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 _hidden_in_messages: Collection[str] = ()
+_references: Mapping[str, str] = {}
 
 
 def is_secret(name: object, value: Any) -> bool:
@@ -114,11 +115,22 @@ def masked_tree(value: Any, known: Collection[str] = (), name: object = "", secr
     return masked(value, known) if isinstance(value, str) else value
 
 
-def hide_in_messages(secrets: Collection[str]) -> None:
-    """From now on `printable` masks these, and the environment's own, which a library may have read and quoted."""
-    global _hidden_in_messages
+def hide_in_messages(secrets: Collection[str], references: Mapping[str, str] | None = None) -> None:
+    """From now on `printable` masks these, and the environment's own, which a library may have read and quoted.
+
+    `references` has the config's texts that came from the environment, for `quoted`.
+    """
+    global _hidden_in_messages, _references
+    _references = references or {}
     of_environment = [secret for name, value in os.environ.items() for secret in secrets_in(value, name)]
     _hidden_in_messages = {*secrets, *(secret for secret in of_environment if len(secret) >= _MIN_RANDOM_LENGTH)}
+
+
+def quoted(value: object) -> str:
+    """A config value for a message. Text from the environment may be a secret under any name, so it is not shown."""
+    if isinstance(value, str) and value in _references:
+        return f"the text of {printable(_references[value])}"
+    return printable(repr(value))[:80]
 
 
 def without_secrets(text: str) -> str:

@@ -21,8 +21,10 @@ _RELEASE_1_SECRET = re.compile(r"(?<![a-z])(key|token|secret|password|passwd|cre
 def comparable(key: str, value: Any, origin: Origin) -> Any:
     """`value` without what may change freely: its secrets, and the config's folder."""
     *outer, name = key.split(".")
-    is_known = str(value) in origin.secrets and (
-        value in origin.from_environment or any(is_secret(each, value) for each in outer)
+    text = str(value)
+    is_long_number = isinstance(value, int) and len(text) >= 4
+    is_known = text in origin.secrets and (
+        is_long_number or text in origin.from_environment or any(is_secret(each, value) for each in outer)
     )
     if is_known or is_secret(name, value):
         return MASK

@@ -140,7 +140,7 @@ class _Resolution:
         # A reference to a mapping of the config also has its literals, and its other texts are known by now.
         if "oc.env" in text or "oc.decode" in text or isinstance(value, str):
             for each in _texts_in(value) if path in self._tainted else ():
-                self.from_environment.setdefault(each, text)
+                self.from_environment.setdefault(each, _without_secret_defaults(text))
         return value
 
     def _evaluate(self, path: KeyPath, text: str) -> Any:

@@ -37,7 +37,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 
 def structure_config(values: Mapping[str, Any], origin: Origin) -> Config:
-    hide_in_messages(origin.secrets)
+    hide_in_messages(origin.secrets, origin.from_environment)
     config: Config = structure(
         {key: value for key, value in values.items() if value is not None or key != "training"}, Config
     )

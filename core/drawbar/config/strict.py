@@ -18,7 +18,7 @@ import attrs
 import cattrs
 
 from drawbar.base.errors import ConfigError, join_key, suggest
-from drawbar.base.secret_text import printable
+from drawbar.base.secret_text import quoted
 
 T = TypeVar("T")
 
@@ -125,7 +125,7 @@ def _evaluate(annotation: Any, scopes: list[dict[str, Any]]) -> Any:
 
 
 def _wrong(value: Any, annotation: Any) -> _WrongType:
-    shown = {dict: "a mapping", list: "a list", type(None): "null"}.get(type(value)) or printable(repr(value))[:80]
+    shown = {dict: "a mapping", list: "a list", type(None): "null"}.get(type(value)) or quoted(value)
     advice = ""
     if isinstance(value, str) and annotation in (int, float, bool) and _reads_as_scalar(value):
         advice = ". Remove the quotes, or read a variable with ${oc.decode:${oc.env:NAME}}."
@@ -161,7 +161,7 @@ def _literal(value: Any, annotation: Any) -> Any:
     if any(value == choice and type(value) is type(choice) for choice in choices):
         return value
     if isinstance(value, str):
-        raise _WrongType(f"'{value}' is not a choice. {suggest(value, choices)}")
+        raise _WrongType(f"{quoted(value)} is not a choice. {suggest(value, choices)}")
     raise _wrong(value, annotation)
 
 
@@ -169,7 +169,7 @@ def _enum(value: Any, annotation: type[enum.Enum]) -> enum.Enum:
     for member in annotation:
         if value is member or value in (member.name, member.value):
             return member
-    raise _WrongType(f"{value!r} is not a choice. {suggest(value, annotation.__members__)}")
+    raise _WrongType(f"{quoted(value)} is not a choice. {suggest(value, annotation.__members__)}")
 
 
 def _union(value: Any, annotation: Any) -> Any:
@@ -234,7 +234,7 @@ def _path(value: Any, annotation: Any) -> Path:
 def _other(value: Any, annotation: Any) -> Any:
     origin = get_origin(annotation) or annotation
     if origin is collections.abc.Callable and not callable(value):
-        raise _WrongType(f'expected a function, as in {{use: "module:function"}}, got {value!r}')
+        raise _WrongType(f'expected a function, as in {{use: "module:function"}}, got {quoted(value)}')
     if origin is Any or not inspect.isclass(origin) or getattr(origin, "_is_protocol", False):
         return value
     if typing.is_typeddict(origin):

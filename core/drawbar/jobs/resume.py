@@ -50,7 +50,7 @@ def start(
         yield "resuming", f"from step {checkpoint.step:,}{unused}"
     elif job.runner.has_trained:
         raise DrawbarError(
-            f"this trainer has already trained the model or loaded other weights into it, and {assembly.save_dir} "
+            f"this trainer has already changed the model, by training or by loading weights, and {assembly.save_dir} "
             "has no checkpoint to resume from. Make a new Trainer, with a new model."
         )
     else:

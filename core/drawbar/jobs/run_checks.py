@@ -20,7 +20,7 @@ from drawbar.train.hooks import implementations_of
 
 _UNREPEATABLE = (
     "gives different samples for the same index and seed, so it cannot be compared with the data that was trained on, "
-    "and a resume is not exact. Draw from torch's, NumPy's or Python's global generator, or else resume with "
+    "and a resume cannot be exact. Draw from torch's, NumPy's or Python's global generator, or else resume with "
     "--accept-changes."
 )
 _log = logging.getLogger("drawbar")

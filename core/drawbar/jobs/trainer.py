@@ -124,7 +124,8 @@ class Trainer:
 
     @contextmanager
     def _job(self, set_argument: str = "sets") -> Iterator[None]:
-        hide_in_messages(self._assembly.spec.origin.secrets)
+        origin = self._assembly.spec.origin
+        hide_in_messages(origin.secrets, origin.from_environment)
         with for_python(set_argument), weight_edits.tracking():
             yield
 

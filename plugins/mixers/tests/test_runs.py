@@ -165,7 +165,7 @@ NEW_SOURCE = "train_data.c={use: 'mixed_recipe:points', size: 7}"
 def test_after_an_accepted_change_each_source_continues_from_where_it_was(project, changes, weights, per):
     project = project(WEIGHTED)
     project.fit(per, stop_after=9)
-    with pytest.raises(drawbar.ConfigError, match="--accept-changes"):
+    with pytest.raises(drawbar.ConfigError, match="accept_changes=True"):
         project.fit(*changes, per)
     foreseen = project.listed(15, *changes, per)
     project.fit(*changes, per, accept_changes=True)

@@ -40,10 +40,13 @@ class Probe:
     _batches: dict[tuple[str, int], ProbeBatch | None] = attrs.Factory(dict)
     _baseline: dict[str, Any] | None = None
     _set_by_hooks: set[str] = attrs.Factory(set)
+    _written: set[str] = attrs.Factory(set)
     _shapes: dict[str, Any] = attrs.Factory(dict)
 
     def begin(self, saved: Record | None) -> None:
         """Before any hook of the run. What changes from here on is state, and no edit of the code."""
+        if not saved and self.job.hooks.implemented:
+            self.measure()  # shows which caches the code fills by itself, so that they are not taken for a hook's
         self._baseline = self._sandbox().values()
         if saved:
             self._set_by_hooks = set(saved["set_by_hooks"])
@@ -66,6 +69,7 @@ class Probe:
         with sandbox.entered() as missing:
             record["layers"] = layers_of(sandbox.modules) if self.training else {}
             record["schedules"] = {path: self._factors(path, like) for path in self.schedules}
+        self._written |= sandbox.written
         record["set_by_hooks"] = dict.fromkeys(missing) if like else self._changed_since_begin(sandbox)
         return record
 
@@ -81,10 +85,12 @@ class Probe:
         """By path, the value if it is a number. One that is not cannot be set again for a comparison."""
         now = sandbox.values()
         before = now if self._baseline is None else self._baseline
-        changed = self._set_by_hooks | {path for path in now if path in before and now[path] != before[path]}
+        known = [path for path in now if path in before or isinstance(before.get(path.rpartition(".")[0]), type)]
+        changed = self._set_by_hooks | {path for path in known if now[path] != before.get(path)}
         values = {path: now.get(path) for path in sorted(changed) if not path.endswith(".training")}
         numbers = {path: each for path, each in values.items() if isinstance(each, int | float) and math.isfinite(each)}
-        others = [path for path in values.keys() - numbers.keys() if not _is_within(path, sandbox.written)]
+        others = values.keys() - numbers.keys() if self.job.hooks.implemented or self.job.config.update else set()
+        others = {path for path in others if not _is_within(path, self._written)}
         return dict([*dict.fromkeys(sorted(others)).items(), *numbers.items()][:_MAX_SET_BY_HOOKS])
 
     def _measure_sources(
