@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 from torch import nn
 
@@ -12,8 +14,8 @@ from drawbar.checkpoint.digests import checksums
 from drawbar.comm.mesh import Mesh
 from drawbar.components.signature import Signature, fingerprint_of
 from drawbar.components.spec import ComponentSpec
-from drawbar.data.checksums import file_checksum, folder_checksum, sample_checksums
-from drawbar.data.plan import Planner
+from drawbar.data.checksums import checksum_of, file_checksum, folder_checksum, sample_checksums
+from drawbar.data.plan import Planner, span
 from drawbar.data.source import BoundSource
 from drawbar.data.workers import Workers
 from drawbar.train.evaluation import ValidationSet
@@ -82,30 +84,40 @@ def add_source(signature: Signature, key: str, source: BoundSource, spec: DataSp
     signature.add(f"{key} (samples)", source.length)
     signature.add(f"{key}.shuffle", source.shuffle)
     if (fingerprint := fingerprint_of(source.dataset)) is None:
-        signature.add_movable(spec.source, key, content_is_compared=probe is not None)
+        signature.add_movable(spec.source, key)
+    if probe is not None:
+        signature.allow_move(key)
     signature.add(f"{key} (content)", fingerprint or probe)
 
 
-def add_checksums(signature: Signature, key: str, source: BoundSource, workers: Workers, mesh: Mesh) -> None:
-    """After `add_source`. This may read much of the source, so only rank 0 does it."""
+def add_checksums(signature: Signature, key: str, source: BoundSource, workers: Workers, mesh: Mesh) -> bool:
+    """After `add_source`. Returns whether a sample is the same each time that it is read with the same seed.
 
-    def compute() -> tuple[dict[str, str | Mapping[str, str]], dict[str, str]]:
-        sums: dict[str, str | Mapping[str, str] | None] = {}
-        evidence = {}
-        if hasattr(type(source.dataset), "checksum") or fingerprint_of(source.dataset) is not None:
+    This may read much of the source, so only rank 0 does it.
+    """
+
+    def compute() -> tuple[dict[str, Any], dict[str, str | None], bool]:
+        sums, evidence = dict[str, Any](), dict[str, str | None]()
+        with suppress(TypeError):  # a method of that name that takes arguments is not for Drawbar
             sums[f"{key} (checksum)"] = fingerprint_of(source.dataset, "checksum")
-        elif not source.iterable and is_repeatable(signature, key):
-            sums[f"{key} (content)"] = workers.submit("call", sample_checksums, source.path)()
-        else:
-            for option, paths in signature.locations.items():
-                if option.startswith(f"{key}."):
-                    sums[f"{option} (content)"] = content = file_checksum(paths)
-                    evidence[option] = content or folder_checksum(paths[0])
-        return {name: each for name, each in sums.items() if each}, {name: e for name, e in evidence.items() if e}
+        if fingerprint_of(source.dataset) is not None:
+            return sums, evidence, True
+        if not source.iterable:
+            if repeatable := signature.values[f"{key} (content)"] is not None or _reads_alike(source, workers):
+                sums[f"{key} (content)"] = workers.submit("call", source.path, sample_checksums)()
+            return sums, evidence, repeatable
+        for option, paths in signature.locations.items():
+            if option.startswith(f"{key}."):
+                sums[f"{option} (content)"] = content = file_checksum(paths)
+                evidence[option] = content or folder_checksum(paths[0])
+        return sums, evidence, True
 
-    sums, evidence = mesh.on_rank_zero(compute)
-    signature.checksums |= sums
-    signature.evidence |= evidence
+    sums, evidence, repeatable = mesh.on_rank_zero(compute)
+    signature.checksums |= {name: each for name, each in sums.items() if each}
+    signature.evidence |= {name: each for name, each in evidence.items() if each}
+    if not source.iterable:
+        signature.allow_move(key)
+    return repeatable
 
 
 def add_frozen_weights(signature: Signature, frozen: Mapping[str, nn.Module]) -> None:
@@ -114,9 +126,9 @@ def add_frozen_weights(signature: Signature, frozen: Mapping[str, nn.Module]) ->
         signature.checksums[f"frozen.{name} (weights)"] = checksums(model_state(module), lambda _: None, lambda x: [x])
 
 
-def is_repeatable(signature: Signature, key: str) -> bool:
-    """Of an indexed source that was added under `key`: whether two reads of a sample gave the same."""
-    return signature.values[f"{key} (content)"] is not None
+def _reads_alike(source: BoundSource, workers: Workers) -> bool:
+    samples = span(source, 0, min(source.length or 1, 8))
+    return len({checksum_of(workers.submit("read", samples)().data) for _ in range(2)}) == 1
 
 
 def _probe(source: BoundSource, workers: Workers) -> str | None:

@@ -24,6 +24,7 @@ _MAX_DEPTH = 6
 _MAX_ENTRIES = 2_000  # a larger container holds data, and no settings
 _MAX_OBJECTS = 200_000
 _MAX_BYTES = 64 * 2**20
+_PLUMBING = {*sys.stdlib_module_names, "torch", "drawbar"}
 _CONTAINERS = (dict, list, set, deque)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -49,8 +50,8 @@ class ObjectState:
         room = _MAX_BYTES
         for path, tensor in sorted(self._tensors.items(), key=lambda item: item[1].numel()):
             room -= tensor.numel() * tensor.element_size()
-            if room >= 0 or (all_trainable and tensor.requires_grad):
-                self._copies[path] = self._local(tensor).clone()
+            if (room >= 0 or (all_trainable and tensor.requires_grad)) and (local := self._local(tensor)) is not None:
+                self._copies[path] = local.clone()
 
     def restore(self) -> set[str]:
         """Undo all changes, and return their paths."""
@@ -58,10 +59,15 @@ class ObjectState:
         for path, (holder, entries) in self._holders.items():
             if not _same(now := _entries(holder), entries):
                 keys = [key for key in now | entries if now.get(key, self) is not entries.get(key, self)]
-                changed |= {path} if isinstance(holder, _CONTAINERS) else {f"{path}.{key}" for key in keys}
+                changed |= (
+                    {path}
+                    if isinstance(holder, _CONTAINERS)
+                    else {child for child, _ in _children(path, dict.fromkeys(keys))}
+                )
                 _put_back(holder, entries, keys)
         for path, copy in self._copies.items():
-            local = self._local(self._tensors[path])
+            if (local := self._local(self._tensors[path])) is None:
+                continue
             if (local.shape, local.dtype, local.device) != (copy.shape, copy.dtype, copy.device):
                 self._tensors[path].data = copy.clone()
             elif not torch.equal(local, copy):
@@ -87,11 +93,11 @@ class ObjectState:
         values: dict[str, Any] = {}
         for path, (holder, entries) in self._holders.items():
             values[path] = (len(entries),) if isinstance(holder, _CONTAINERS) else type(holder)
-            for key, value in entries.items() if len(entries) <= _MAX_ENTRIES else ():
+            for child, value in _children(path, entries):
                 kind = type(value), value.__name__ if inspect.isroutine(value) else None
-                values.setdefault(f"{path}.{key}", value if isinstance(value, int | float | str) else kind)
+                values.setdefault(child, value if isinstance(value, int | float | str) else kind)
         for path, tensor in self._tensors.items():
-            if id(tensor) not in leave_out and (local := self._local(tensor)).is_contiguous():
+            if id(tensor) not in leave_out and (local := self._local(tensor)) is not None and local.is_contiguous():
                 values[path] = (str(local.view(-1)[:: max(local.numel() // 16, 1)].tolist()),)
         return values
 
@@ -101,15 +107,18 @@ class ObjectState:
         for path, number in numbers.items():
             owner, _, name = path.rpartition(".")
             holder, entries = self._holders.get(owner, (None, {}))
-            keys = [key for key in entries if str(key) == name]
+            keys = [key for key in entries if isinstance(key, str | int) and str(key) == name]
             if keys or (hasattr(holder, "__dict__") and not isinstance(holder, _Globals) and name[:2] != "__"):
                 key = keys[0] if keys else name
                 _put_back(holder, _entries(holder) | {key: number}, [key])
                 found.add(path)
         return found
 
-    def _local(self, tensor: Tensor) -> Tensor:
-        return shard.local if (shard := self._shard_of(tensor)) else tensor.detach()
+    def _local(self, tensor: Tensor) -> Tensor | None:
+        """`None` for a parameter that was gathered once: its memory is freed, and reading it would crash."""
+        local = shard.local if (shard := self._shard_of(tensor)) else tensor.detach()
+        is_freed = type(local) is Tensor and local.numel() and not local.untyped_storage().size()
+        return None if is_freed else local
 
     def _collect(self, roots: Mapping[str, object]) -> None:
         seen: dict[int, object] = {}
@@ -120,8 +129,11 @@ class ObjectState:
                 continue
             seen[id(value)] = value
             if isinstance(value, Tensor):
-                if value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_quantized):
+                if is_plain(value) or self._shard_of(value):
                     self._tensors[path] = value
+            elif type(value) is np.ndarray and value.flags.writeable:
+                with suppress(TypeError, ValueError):  # of a type or with strides that torch lacks
+                    self._tensors[path] = torch.from_numpy(value)
             elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
                 self._generators.append((value, _state_of(value)))
             elif isinstance(value, types.FunctionType | types.MethodType | functools.partial | tuple):
@@ -134,8 +146,7 @@ class ObjectState:
                 if callable(value) and not isinstance(value, type):
                     code = inspect.getattr_static(value, "forward" if isinstance(value, nn.Module) else "__call__", 0)
                     waiting.append((f"{path}.()", code, depth + 1))
-                if len(entries) <= _MAX_ENTRIES:
-                    waiting.extend((f"{path}.{key}", each, depth + 1) for key, each in entries.items())
+                waiting.extend((child, each, depth + 1) for child, each in _children(path, entries))
 
 
 class _Globals:
@@ -143,6 +154,21 @@ class _Globals:
 
     def __init__(self, function: types.FunctionType) -> None:
         self.namespace, self.names = function.__globals__, function.__code__.co_names
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds just its elements, unlike that of a sparse or quantized one."""
+    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not is_special
+
+
+def _children(path: str, entries: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Hooks of `state_dict` are left out: FSDP adds its own in the first forward pass, and they must stay."""
+    for number, (key, value) in enumerate(entries.items() if len(entries) <= _MAX_ENTRIES else ()):
+        if not isinstance(key, str | int):
+            yield f"{path}.#{number}", value
+        elif not ("state_dict" in str(key) and str(key).endswith("hooks")):
+            yield f"{path}.{key}", value
 
 
 def _parts_of(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -165,14 +191,15 @@ def _is_followed(value: object) -> bool:
         return True
     module = type(value).__module__
     is_component = callable(value) or hasattr(type(value), "state_dict")
-    is_plumbing = module.partition(".")[0] in (*sys.stdlib_module_names, "torch", "drawbar")
+    is_plumbing = module.partition(".")[0] in _PLUMBING
     return not isinstance(value, type) and not is_plumbing and (is_component or not _is_library(module))
 
 
 @functools.cache
 def _is_library(module: str | None) -> bool:
     file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return (module or "").partition(".")[0] in (*sys.stdlib_module_names, "drawbar") or "-packages" in file
+    package = (module or "").partition(".")[0]
+    return package in sys.stdlib_module_names or package.partition("_")[0] == "drawbar" or "-packages" in file
 
 
 def _entries(holder: Any) -> dict[Any, Any]:

@@ -79,7 +79,7 @@ def secrets_in(value: Any, name: object = "", secret: bool = False) -> Iterator[
     elif type(value) in (list, tuple):
         for child in value if len(value) <= _MAX_ITEMS else ():
             yield from secrets_in(child, "", secret)
-    elif secret and type(value) in (str, int):
+    elif secret and type(value) in (str, int) and "${" not in str(value):
         yield str(value)
     elif isinstance(value, str | os.PathLike):
         text = os.fsdecode(value)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from drawbar.base.object_state import is_plain
 from drawbar.base.protocols import TensorShard
 from drawbar.base.tensor_bytes import flat_bytes
 
@@ -20,7 +21,7 @@ def local_checksums(tensors: Mapping[str, Any], shard_of: Callable[[Tensor], Ten
     """Of this rank's part of each dense tensor. The parts' checksums add up to the whole one's, modulo 2**64."""
     sums = {}
     for name, tensor in tensors.items():
-        if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta:
+        if isinstance(tensor, Tensor) and (shard_of(tensor) or is_plain(tensor.detach())):
             shard = shard_of(tensor) or TensorShard(tensor, (0,) * tensor.dim())
             sums[name] = _checksum(shard.local.detach(), shard.offset) if shard.saves else 0
     return sums

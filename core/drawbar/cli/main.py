@@ -42,7 +42,7 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
         except click.ClickException as error:
-            error.message = printable(error.message)
+            vars(error)["message"] = printable(error.message)
             raise
         except (click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise

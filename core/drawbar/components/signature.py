@@ -96,16 +96,18 @@ class Signature:
             layout = short_hash(str(sorted((name, list(parameter.shape)) for name, parameter in chosen.items())))
             self._values[key] = f"{sum(parameter.numel() for parameter in chosen.values()):,} in layout {layout}"
 
-    def add_movable(self, spec: ComponentSpec, key: str, content_is_compared: bool) -> None:
-        """A source. If its samples are compared, its paths and its name may change."""
+    def add_movable(self, spec: ComponentSpec, key: str) -> None:
+        """A source, whose options may be paths."""
         self.add_component(spec, key=key)
         for name, value in spec.options.items():
             if _is_location(value):
                 self.locations[join_key(key, name)] = list(
                     map(os.fspath, value if isinstance(value, list) else [value])
                 )
-        if content_is_compared:
-            self._may_move |= {key, *(each for each in self.locations if each.startswith(f"{key}."))}
+
+    def allow_move(self, key: str) -> None:
+        """Let a source's name and paths change, since its samples are compared."""
+        self._may_move |= {key, *(each for each in self.locations if each.startswith(f"{key}."))}
 
     def add_code(self, spec: ComponentSpec) -> None:
         """Let a component be renamed or moved as long as its code stays the same."""
@@ -123,7 +125,7 @@ class Signature:
 
     def identity(self) -> dict[str, Any]:
         """Values that are the same in every process and release, to be hashed together."""
-        return {key: stored_values.in_release_1(value, self._origin) for key, value in self._values.items()}
+        return {key: stored_values.in_release_1(key, value, self._origin) for key, value in self._values.items()}
 
     def changes_from(self, saved: Mapping[str, Any]) -> list[Change]:
         before, after, origin = saved["values"], self._values, self._origin

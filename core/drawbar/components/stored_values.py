@@ -60,7 +60,7 @@ def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:8]
 
 
-def in_release_1(value: Any, origin: Origin) -> Any:
+def in_release_1(key: str, value: Any, origin: Origin) -> Any:
     """The form that stored evaluation results are known by, unless it would hold a secret's hash."""
 
     def change(text: str) -> str:
@@ -68,7 +68,8 @@ def in_release_1(value: Any, origin: Origin) -> Any:
         reference = origin.from_environment.get(text, "")
         return _as_in_release_1(text, origin) if safe == text or _RELEASE_1_SECRET.search(reference) else safe
 
-    return _map_texts(value, change)
+    is_literal_secret = is_secret(key.rpartition(".")[2], value) and str(value) not in origin.from_environment
+    return MASK if is_literal_secret else _map_texts(value, change)
 
 
 @functools.cache

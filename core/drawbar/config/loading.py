@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from drawbar.base.naming import name_of
-from drawbar.base.secret_text import hide_in_messages, masked_tree
+from drawbar.base.secret_text import hide_in_messages, masked_tree, secrets_in
 from drawbar.config.interpolation import escape, resolve
 from drawbar.config.merging import Includes, apply_overrides
 from drawbar.config.origin import Origin
@@ -23,6 +23,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     file = Path(path).expanduser()
     includes = Includes()
     tree = includes.read(file)
+    hide_in_messages(set(secrets_in(tree)))  # an error may quote a value before all secrets are known
     resolved = resolve(
         apply_overrides(tree, [overrides] if isinstance(overrides, str) else overrides, includes.folders[0])
     )

@@ -34,13 +34,15 @@ def sample_checksums(source: BoundSource) -> dict[str, str]:
     digest, size, sums = hashlib.sha256(), 0, {}
     state = None if isinstance(source.dataset, list | tuple) else ObjectState({"source": source.dataset})
     seeds = state is not None and source.read_draws
+    if state:
+        state.seed_generators()
     with rng.preserved() if seeds else nullcontext():
         for count in range(1, min(length, MAX_SAMPLES) + 1):
             index = (count - 1) * stride % length
             if seeds:
                 rng.seed_host(index)
             try:
-                size += hash_tree(source.dataset[index], digest.update)
+                size += _hash_tree(source.dataset[index], digest.update)
             except Exception:  # it is reported if the job comes to this sample
                 break
             if count in (length, MAX_SAMPLES) or count.bit_count() == 1:
@@ -52,7 +54,12 @@ def sample_checksums(source: BoundSource) -> dict[str, str]:
     return sums
 
 
-def hash_tree(value: Any, update: Callable[[Any], object]) -> int:
+def checksum_of(value: Any) -> str:
+    _hash_tree(value, (digest := hashlib.sha256()).update)
+    return digest.hexdigest()[:8]
+
+
+def _hash_tree(value: Any, update: Callable[[Any], object]) -> int:
     """Pass a sample's or a batch's content to `update`, and return its size in bytes."""
     size = 0
     for field, leaf in sorted(tree.leaves(value), key=lambda item: item[0]):

@@ -54,7 +54,7 @@ class KnownResults:
             stored = mesh.on_rank_zero(functools.partial(self._log.result_of, identity)) or {}
             if "signature" in stored and signature.changes_from(stored["signature"]):
                 continue
-            record = probe and mesh.gather(probe.measure(like=stored.get("probe")))[0]
+            record = probe.measure(like=stored.get("probe")) if probe else None
             comparison = Comparison(stored.get("probe"), record)
             if not any(comparison.validation_changes(path) for path in (record["sources"] if record else ())):
                 break

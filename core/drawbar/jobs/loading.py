@@ -155,7 +155,7 @@ class WeightsLoader:
         except CheckpointError as error:  # its advice is for a warm start
             raise type(error)(str(error).partition(" Skip these")[0]) from None
         runner = self._assembly.build_runner(self._mesh)
-        runner.has_trained = True  # a run that starts from scratch must not start from these
+        weight_edits.filled.add(runner)
         weight_edits.take_over(runner, str(self._assembly.save_dir))
 
     def _restore_loss(self, checkpoint: Checkpoint) -> None:

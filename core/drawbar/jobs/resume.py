@@ -48,7 +48,7 @@ def start(
         mesh.on_rank_zero(lambda: retention.finish_pruning(checkpoint))
         unused = "; initial_checkpoint_dir is not used" if assembly.training.initial_checkpoint_dir else ""
         yield "resuming", f"from step {checkpoint.step:,}{unused}"
-    elif job.runner.has_trained:
+    elif job.runner.has_trained or job.runner in weight_edits.filled:
         raise DrawbarError(
             f"this trainer has already changed the model, by training or by loading weights, and {assembly.save_dir} "
             "has no checkpoint to resume from. Make a new Trainer, with a new model."
@@ -126,15 +126,17 @@ def _resume(assembly: Assembly, loop: Loop, checks: RunChecks, checkpoint: Check
 def _forget_old_metrics(loop: Loop, checks: RunChecks, checkpoint: Checkpoint, changes: Changes) -> None:
     """A set that has changed is evaluated again if it is due, and its old scores no longer count for `keep_best`."""
     progress, keep = loop.job.progress, loop.job.config.training.keep_best
-    evaluated_again = f"eval/{checks.ranked_set}" in progress.rows and checks.ranked_set in changes.validation
+    evaluated_again = set()
     for name in changes.validation:
         progress.latest = {key: each for key, each in progress.latest.items() if not key.startswith(f"eval/{name}/")}
-        if progress.rows.pop(f"eval/{name}", None) is not None:
+        # A change to training applies from the next step, so this step's row stays.
+        if not changes.training and progress.rows.pop(f"eval/{name}", None) is not None:
             progress.finished = False
+            evaluated_again.add(name)
     checks.scores_since = checkpoint.manifest.get("scores_since", 0)
     other_loss = any(change.key.startswith(("loss", "frozen")) for change in changes.training)
     if checks.ranked_set in changes.validation or (keep and other_loss and "loss" in keep.metric.split("/")):
-        checks.scores_since = checkpoint.step if evaluated_again else checkpoint.step + 1
+        checks.scores_since = checkpoint.step if checks.ranked_set in evaluated_again else checkpoint.step + 1
         loop.checkpoints.retention.resume(checkpoint, {})
 
 

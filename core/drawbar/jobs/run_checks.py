@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+import re
 from typing import Any, NamedTuple
 
 from drawbar.assembly.builder import Assembly
-from drawbar.assembly.signatures import add_checksums, add_frozen_weights, is_repeatable, validation_signature
+from drawbar.assembly.signatures import add_checksums, add_frozen_weights, validation_signature
 from drawbar.assembly.specs import validation_spec
 from drawbar.assembly.training import Training
 from drawbar.base.errors import ConfigError
@@ -18,6 +19,7 @@ from drawbar.jobs.probing.layers import layer_changes, layers_of
 from drawbar.jobs.probing.probe import Probe
 from drawbar.train.hooks import implementations_of
 
+_PROBED = {"model", "loss", "losses", "frozen", "train_data", "weights"}
 _UNREPEATABLE = (
     "gives different samples for the same index and seed, so it cannot be compared with the data that was trained on, "
     "and a resume cannot be exact. Draw from torch's, NumPy's or Python's global generator, or else resume with "
@@ -44,8 +46,10 @@ class RunChecks:
         self.ranked_set = next((name for name in self._sets if keep and keep.metric.startswith(f"eval/{name}/")), None)
         self._ranked_metric = keep.metric.removeprefix(f"eval/{self.ranked_set}/") if keep else ""
         add_frozen_weights(self._signature, job.runner.frozen)
+        self._unrepeatable = []
         for name, source in self._sources.items():
-            add_checksums(self._signature, f"train_data.{name}", source, job.fetcher.workers, job.runner.mesh)
+            if not add_checksums(self._signature, f"train_data.{name}", source, job.fetcher.workers, job.runner.mesh):
+                self._unrepeatable.append(source)
         spec = validation_spec(assembly.spec)
         ranked = {name: each for name, each in spec.metrics.items() if name == self._ranked_metric.partition("/")[0]}
         self._validation = {
@@ -75,11 +79,10 @@ class RunChecks:
 
     def check_repeatable(self, checkpoint: Checkpoint | None) -> None:
         """Refuse to resume from `checkpoint` on data that is random in its own way. Without one, announce that."""
-        for name, source in self._sources.items():
-            if not source.iterable and not is_repeatable(self._signature, f"train_data.{name}"):
-                if checkpoint and "probe" in checkpoint.manifest and not hasattr(source.dataset, "load_state_dict"):
-                    raise ConfigError(_UNREPEATABLE, source.path)
-                _log.warning("%s %s", source.path, _UNREPEATABLE)
+        for source in self._unrepeatable:
+            if checkpoint and "probe" in checkpoint.manifest and not hasattr(source.dataset, "load_state_dict"):
+                raise ConfigError(_UNREPEATABLE, source.path)
+            _log.warning("%s %s", source.path, _UNREPEATABLE)
 
     def before_loading(self, checkpoint: Checkpoint) -> list[Change]:
         """The changes that no probe can excuse."""
@@ -90,12 +93,16 @@ class RunChecks:
         return changes
 
     def after_loading(self, checkpoint: Checkpoint, known: list[Change]) -> Changes:
-        """All changes, the `known` ones included. Rank 0's measurements count."""
+        """All changes, the `known` ones included."""
         saved = checkpoint.manifest.get("probe")
-        comparison = Comparison(saved, saved and self._runner.mesh.gather(self.probe.measure(like=saved))[0])
+        comparison = Comparison(saved, saved and self.probe.measure(like=saved))
         found = comparison.training_changes(source.path for source in self._sources.values())
         renamed = [change for change in self._config_changes(checkpoint) if change not in known]
-        training = known or [*comparison.without_renamings(self._signature, renamed), *found]
+        # What a known change explains is not listed again.
+        parts = {re.split("[. ]", change.key)[0] for change in known}
+        parts |= _PROBED if parts & _PROBED else set()
+        found = [change for change in found if re.split("[. ]", change.key)[0] not in parts]
+        training = [*known, *comparison.without_renamings(self._signature, renamed), *found]
         validation = {}
         for name, stored in checkpoint.manifest.get("validation", {}).items():
             if signature := self._validation.get(name):
@@ -107,7 +114,7 @@ class RunChecks:
     def _config_changes(self, checkpoint: Checkpoint) -> list[Change]:
         changes = self._signature.changes_from(checkpoint.manifest["signature"])
         # A hook may update a frozen module, as a moving average of the model.
-        updated = checkpoint.manifest.get("probe", {}).get("set_by_hooks", ())
+        updated = (checkpoint.manifest.get("probe") or {}).get("set_by_hooks", ())
         modules = {".".join(path.split(".")[:2]) for path in updated if path.startswith("frozen.")}
         return [change for change in changes if change.key.removesuffix(" (weights)") not in modules]
 

@@ -1,4 +1,4 @@
-"""Notices weights that a program changed between two jobs, which loading a checkpoint would silently undo."""
+"""Notices weights that a program changed between two jobs, which loading a checkpoint would undo."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from drawbar.base.naming import names_by_tensor
 from drawbar.checkpoint.digests import local_checksums
 from drawbar.train.model_runner import ModelRunner
 
+filled: weakref.WeakSet[ModelRunner] = weakref.WeakSet()
+"""Those whose model got stored weights for evaluation or inference. A new run must not start from these."""
 _left: weakref.WeakKeyDictionary[nn.Module, tuple[str, dict[str, int]]] = weakref.WeakKeyDictionary()
 """For each model, the `save_dir` of its last job, and this rank's checksums of the parameters when that ended."""
 _in_use: ContextVar[list[tuple[ModelRunner, str]] | None] = ContextVar("in_use", default=None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from torch import Tensor
 from drawbar.base import tree
 from drawbar.base.object_state import ObjectState
 from drawbar.comm.mesh import Mesh
-from drawbar.data.checksums import hash_tree
+from drawbar.data.checksums import checksum_of
 from drawbar.data.loader import BatchFetcher
 from drawbar.data.plan import Samples
 from drawbar.data.source import BoundSource
@@ -45,9 +44,8 @@ def read_batch(source: BoundSource, size: int, fetcher: BatchFetcher, mesh: Mesh
     checksums, part = [], None
     try:
         for _ in range(2):
-            part, digest = fetcher.workers.submit("read", Samples(source.path, indices, indices))(), hashlib.sha256()
-            hash_tree(part.data, digest.update)
-            checksums.append(digest.hexdigest()[:8])
+            part = fetcher.workers.submit("read", Samples(source.path, indices, indices))()
+            checksums.append(checksum_of(part.data))
     except Exception:  # it is reported if the job comes to these samples
         part = None
     finally:

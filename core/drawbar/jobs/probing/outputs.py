@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,7 +15,7 @@ from drawbar.base import tree
 from drawbar.base.errors import join_key
 from drawbar.base.naming import plain_name
 from drawbar.components.signature import Change
-from drawbar.data.checksums import hash_tree
+from drawbar.data.checksums import checksum_of
 from drawbar.jobs.probing.batches import made_up, shape_of
 from drawbar.jobs.probing.sandbox import Measurement, Sandbox, tolerance
 
@@ -87,8 +86,7 @@ def summary(value: Any) -> dict[str, Any]:
         flat = (torch.view_as_real(value.resolve_conj()) if value.is_complex() else value).detach().flatten()
         chosen = flat if len(flat) <= _ELEMENTS else flat[torch.arange(_ELEMENTS) * (len(flat) - 1) // (_ELEMENTS - 1)]
         return {"shape": list(value.shape), "elements": [finite(each) for each in chosen.tolist()]}
-    hash_tree(value, (digest := hashlib.sha256()).update)
-    return {"shape": None, "elements": [], "checksum": digest.hexdigest()[:8]}
+    return {"shape": None, "elements": [], "checksum": checksum_of(value)}
 
 
 def differing(before: Mapping[str, Any], after: Mapping[str, Any], relative: float) -> tuple[float, float] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -26,11 +27,15 @@ Record = dict[str, Any]
 _MAX_SIZE = 8
 _MAX_SOURCES = 16
 _MAX_SET_BY_HOOKS = 1_000
+_log = logging.getLogger("drawbar")
 
 
 @attrs.define(eq=False)
 class Probe:
-    """All ranks call this alike, and each runs the same batch alone, so their number makes no difference."""
+    """All ranks call this alike, and each runs the same batch alone, so their number makes no difference.
+
+    All get rank 0's record.
+    """
 
     job: Job
     training: Collection[BoundSource] = ()
@@ -45,6 +50,8 @@ class Probe:
 
     def begin(self, saved: Record | None) -> None:
         """Before any hook of the run. What changes from here on is state, and no edit of the code."""
+        for source in self._sources():  # now, since a save must not wait for a worker that is stuck
+            self._read(source, self._size())
         if not saved and self.job.hooks.implemented:
             self.measure()  # shows which caches the code fills by itself, so that they are not taken for a hook's
         self._baseline = self._sandbox().values()
@@ -52,8 +59,16 @@ class Probe:
             self._set_by_hooks = set(saved["set_by_hooks"])
             self._shapes = {path: each["shape"] for path, each in saved["sources"].items() if each["shape"]}
 
-    def measure(self, like: Record | None = None) -> Record:
+    def measure(self, like: Record | None = None) -> Record | None:
         """With the weights as they are. `like` is an earlier record, whose inputs and conditions are used again."""
+        try:
+            record = self._measure(like)
+        except Exception as error:  # such as no memory for the backup. That must not cost a checkpoint.
+            record = None
+            _log.warning("The code cannot be probed, so it is compared by its names and options: %r", error)
+        return self.job.runner.mesh.gather(record)[0]
+
+    def _measure(self, like: Record | None) -> Record:
         numbers = {path: value for path, value in like["set_by_hooks"].items() if value is not None} if like else {}
         sandbox, inputs = self._sandbox(numbers), list[Any]()
         record: Record = {
@@ -65,6 +80,7 @@ class Probe:
         with self.job.accumulator.separate():  # a forward hook may record metrics
             record["sources"] = dict(self._measure_sources(sandbox, record, like, inputs))
             shape = (like["model"] or {}).get("inputs") if like else next(iter(inputs), None)
+            shape = self.job.runner.mesh.gather(shape)[0]
             record["model"] = measure_model(sandbox, shape) if shape and self.training else None
         with sandbox.entered() as missing:
             record["layers"] = layers_of(sandbox.modules) if self.training else {}
@@ -75,6 +91,14 @@ class Probe:
 
     def _sandbox(self, numbers: Mapping[str, Any] | None = None) -> Sandbox:
         return Sandbox(self.job.runner, self.schedules, numbers)
+
+    def _sources(self) -> list[BoundSource]:
+        return [*list(self.training)[:_MAX_SOURCES], *list(self.validation)[:_MAX_SOURCES]]
+
+    def _read(self, source: BoundSource, size: int) -> ProbeBatch | None:
+        if (source.path, size) not in self._batches:
+            self._batches[source.path, size] = read_batch(source, size, self.job.fetcher, self.job.runner.mesh)
+        return self._batches[source.path, size]
 
     def _size(self) -> int:
         training = self.job.config.training
@@ -96,7 +120,7 @@ class Probe:
     def _measure_sources(
         self, sandbox: Sandbox, record: Record, like: Record | None, inputs: list[Any]
     ) -> Iterator[tuple[str, Record]]:
-        for source in [*list(self.training)[:_MAX_SOURCES], *list(self.validation)[:_MAX_SOURCES]]:
+        for source in self._sources():
             training = source in self.training
             batch, shape = self._batch(source, record["size"], like, training)
             if batch is None:
@@ -118,11 +142,9 @@ class Probe:
         if like and source.path not in like["sources"]:
             return None, None
         if not (shape := like and like["sources"][source.path]["shape"]):
-            if (source.path, size) not in self._batches:
-                self._batches[source.path, size] = read_batch(source, size, fetcher, mesh)
-            if (batch := self._batches[source.path, size]) or like or not training:
+            if (batch := self._read(source, size)) or like or not training:
                 return batch, None
-            if source.path not in self._shapes and fetcher.source in (source.name, None):
+            if not self._shapes.get(source.path) and fetcher.source in (source.name, None):
                 own = [{"of": shape_of(part.data), "size": part.size} for part in fetcher.current.parts if part.size]
                 self._shapes[source.path] = next((each[0] for each in mesh.gather(own[:1]) if each), None)
             shape = self._shapes.get(source.path)
@@ -137,7 +159,8 @@ class Probe:
         runner, sums = self.job.runner, MetricAccumulator()
         data = tree.to_device(tree.copied(batch.data), runner.mesh.device)
         with recording_inputs(runner.model, inputs):
-            result = detached(runner.run_loss(path, data, batch.size, step, training, source.name, lambda x: x)[1])
+            context = step, training, source.name, lambda rows: rows
+            result = detached(runner.run_loss(path, data, batch.size, *context, probing=True)[1])
         sums.add_result("", result, metrics=not training)
         values = sums.compute(lambda own: [own])
         for name, metric in () if training else self.metrics.items():

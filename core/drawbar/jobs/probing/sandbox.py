@@ -87,14 +87,17 @@ class Sandbox:
                 runner.precision, before = precision if autocast else FullPrecision(), self._generators()
                 try:
                     values = function()
-                    return {"values": values, "noise": self._generators() != before, "autocast": autocast}
+                    noise = self._generators() != before
                 except Exception as error:
+                    values, noise = None, None
                     _log.debug("A probe failed: %r", error)
                 finally:
                     runner.precision = precision
-                    if with_grad:  # a sharded model stays gathered for a backward pass, until its next forward
-                        with torch.no_grad():
-                            runner.run(lambda model, _: None, None)
+                if with_grad:  # a sharded model stays gathered for a backward pass, until its next forward
+                    with torch.no_grad():
+                        runner.run(lambda model, _: None, None)
+            if None not in (of_ranks := runner.mesh.gather(noise)):
+                return {"values": values, "noise": any(of_ranks), "autocast": autocast}
         return None
 
     def _named_modules(self) -> Iterator[tuple[str, nn.Module]]:
