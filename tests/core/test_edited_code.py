@@ -259,7 +259,7 @@ def test_scores_of_another_validation_set_do_not_count():
     with pytest.raises(drawbar.ConfigError, match=r"training\.keep_best: .*\n  validation_data \(content\)"):
         make(8, 9).fit()
     make(8, 9).fit(accept_changes=True)
-    losses = [make(8, 9).evaluate(checkpoint=which)["eval/main/loss"] for which in ("best", 4, 6, 8)]
+    losses = [make(8, 9).evaluate(checkpoint=which)["eval/main/loss"] for which in ("best", 6, 8)]
     assert losses[0] == min(losses[1:])
 
 

@@ -11,8 +11,9 @@ from drawbar.assembly.signatures import add_frozen_weights, add_source, validati
 from drawbar.assembly.specs import ValidationSpec
 from drawbar.components.signature import Signature, code_checksum
 from drawbar.data.source import BoundSource
-from drawbar.jobs.loading import Loaded, short_digest, weight_checksums
+from drawbar.jobs.loading import Loaded, short_digest
 from drawbar.jobs.probing.comparison import Comparison
+from drawbar.jobs.probing.outputs import weight_checksums
 from drawbar.jobs.probing.probe import Probe
 from drawbar.rundir.eval_log import EvalLog
 from drawbar.train.evaluation import Evaluator, ValidationSet

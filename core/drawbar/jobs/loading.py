@@ -18,7 +18,6 @@ from drawbar.base.protocols import TensorShard
 from drawbar.base.secret_text import without_secrets
 from drawbar.base.storage import Location
 from drawbar.base.tensor_bytes import bytes_of
-from drawbar.checkpoint.digests import checksums
 from drawbar.checkpoint.format import MANIFEST, WEIGHTS_PREFIX, Checkpoint, checksum
 from drawbar.checkpoint.store import CheckpointStore, find_checkpoint
 from drawbar.checkpoint.weights import Stored, fill_model, open_weights, read_named_weights, stored_weights
@@ -26,7 +25,7 @@ from drawbar.comm.mesh import Mesh
 from drawbar.components.state import ComponentStates, NamedWeights
 from drawbar.jobs import weight_edits
 from drawbar.jobs.probing.trained_model import changes_of_model
-from drawbar.train.model_runner import MAIN_LOSS, ModelRunner
+from drawbar.train.model_runner import MAIN_LOSS
 
 AS_BUILT = "none"
 
@@ -195,11 +194,6 @@ class WeightsLoader:
                 sums[name] = int(np.frombuffer(bytes_of(shard.local), np.uint8).sum(dtype=np.uint64)) * shard.saves
         every = self._mesh.gather(sums)
         return short_digest({name: sum(each[name] for each in every) for name in sums})
-
-
-def weight_checksums(runner: ModelRunner) -> dict[str, str]:
-    """Of the model's tensors, for weights that no manifest describes. All ranks must call this."""
-    return checksums(model_state(runner.model), runner.mesh.backend.shard_of, runner.mesh.gather)
 
 
 def newest_committed(store: CheckpointStore) -> int | None:

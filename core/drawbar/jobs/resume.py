@@ -117,20 +117,21 @@ def _resume(assembly: Assembly, loop: Loop, checks: RunChecks, checkpoint: Check
     with torch.no_grad():
         for parameter, values in edits.items():
             parameter.copy_(values)
-    _forget_old_metrics(loop, checks, checkpoint, changes)
+    _forget_old_metrics(loop, checks, checkpoint, changes, finished)
     if accepted := changes.training + of_scores:
         _log.warning("Continuing from step %d with these changes:%s", checkpoint.step, _listing(accepted))
     return accepted
 
 
-def _forget_old_metrics(loop: Loop, checks: RunChecks, checkpoint: Checkpoint, changes: Changes) -> None:
-    """A set that has changed is evaluated again if it is due, and its old scores no longer count for `keep_best`."""
+def _forget_old_metrics(
+    loop: Loop, checks: RunChecks, checkpoint: Checkpoint, changes: Changes, finished: bool
+) -> None:
+    """The old scores of a set that has changed no longer count. A finished run evaluates it again."""
     progress, keep = loop.job.progress, loop.job.config.training.keep_best
     evaluated_again = set()
     for name in changes.validation:
         progress.latest = {key: each for key, each in progress.latest.items() if not key.startswith(f"eval/{name}/")}
-        # A change to training applies from the next step, so this step's row stays.
-        if not changes.training and progress.rows.pop(f"eval/{name}", None) is not None:
+        if finished and progress.rows.pop(f"eval/{name}", None) is not None:
             progress.finished = False
             evaluated_again.add(name)
     checks.scores_since = checkpoint.manifest.get("scores_since", 0)

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from drawbar.base import tree
 from drawbar.base.errors import join_key
-from drawbar.base.naming import plain_name
+from drawbar.base.naming import model_state, plain_name
+from drawbar.checkpoint.digests import checksums
 from drawbar.components.signature import Change
 from drawbar.data.checksums import checksum_of
 from drawbar.jobs.probing.batches import made_up, shape_of
 from drawbar.jobs.probing.sandbox import Measurement, Sandbox, tolerance
+from drawbar.train.model_runner import ModelRunner
 
 _ELEMENTS = 32
 _MAX_LAYERS = 300
@@ -75,6 +77,11 @@ def model_changes(
     return [
         Change(f"{join_key('model', layer)} ({'first layer to differ; ' if layer else ''}the model's output)", *pair)
     ]
+
+
+def weight_checksums(runner: ModelRunner) -> dict[str, str]:
+    """Of the model's tensors, for weights that no manifest describes. All ranks must call this."""
+    return checksums(model_state(runner.model), runner.mesh.backend.shard_of, runner.mesh.gather)
 
 
 def summary(value: Any) -> dict[str, Any]:

@@ -12,10 +12,9 @@ from drawbar.components.signature import Change, Signature
 from drawbar.data.loader import BatchFetcher
 from drawbar.data.source import BoundSource
 from drawbar.inference.rows import KEY
-from drawbar.jobs.loading import weight_checksums
 from drawbar.jobs.probing.batches import read_batch
 from drawbar.jobs.probing.layers import layer_changes, layers_of
-from drawbar.jobs.probing.outputs import differing, summary
+from drawbar.jobs.probing.outputs import differing, summary, weight_checksums
 from drawbar.jobs.probing.sandbox import Measurement, Sandbox, tolerance
 from drawbar.train.model_runner import ModelRunner
 
