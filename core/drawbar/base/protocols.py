@@ -32,6 +32,8 @@ class Source(Protocol):
 
     - `fingerprint`: a string, or a method that gives one, that follows the content and not its path. It replaces
       all of the source's options in a run's signature.
+    - `checksum`: a string or `None`, or a method that gives one, that covers more of the content than `fingerprint`
+      and may take longer. Rank 0 takes it once a job. It is compared only if the stored run has one too.
     - `draws_random = False`: reading uses no global RNG, so reads are not seeded and may be batched.
     - `__getitems__(indices) -> list`: many samples in one read. Needs `draws_random = False`.
     - `read_batch(indices) -> batch`: a whole collated batch. Needs `draws_random = False`, and no `map` or `collate`.

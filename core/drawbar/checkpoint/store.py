@@ -119,7 +119,10 @@ class CheckpointStore:
             (self.frozen / name).remove()
 
     def scores(self, metric: str) -> dict[int, float]:
-        return {each.step: each.metrics[metric] for each in self.committed() if metric in each.metrics}
+        """Without those from before a change of the validation set or the loss, which measure something else."""
+        committed = self.committed()
+        since = committed[-1].manifest.get("scores_since", 0) if committed else 0
+        return {each.step: each.metrics[metric] for each in committed if metric in each.metrics and each.step >= since}
 
 
 def best_steps(scores: Mapping[int, float], keep: KeepBest) -> list[int]:

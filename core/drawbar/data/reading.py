@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -77,6 +77,10 @@ class Reader:
                     for field, leaf in sorted(tree.leaves(source.dataset[index]), key=lambda item: item[0]):
                         digest.update(field.encode() + _content(leaf))
         return digests[0].hexdigest()[:16] if digests[0].digest() == digests[1].digest() else None
+
+    def call(self, path: str, function: Callable[[BoundSource], Any]) -> Any:
+        """Lets `Workers` run a function of a source where the source is read."""
+        return function(self.sources[path])
 
     def _read_together(self, sources: list[BoundSource], rows: list[tuple[str, int, int]]) -> Given:
         read: dict[tuple[str, int], Any] = {}

@@ -75,7 +75,8 @@ def _try_training(assembly: Assembly, spec: specs.TrainSpec, mesh: Mesh, console
         if newest := CheckpointStore(assembly.save_dir).newest_committed():
             yield "resuming", f"from step {newest.step:,}"
             for change in signature.changes_from(newest.manifest["signature"]):
-                _log.warning("A resume would need --accept-changes for %s", change)
+                if not signature.is_renaming(change):
+                    _log.warning("A resume would need --accept-changes for %s", change)
         else:
             yield from resume.warm_start(loop)
         generators.seed()

@@ -60,5 +60,6 @@ def fit(assembly: Assembly, stop_after: int | None, accept_changes: bool) -> Fit
                 title += " The same command resumes from here."
         console.table(title, summaries.closing(progress.latest, loop.checkpoints.last_path))
     if signal:
+        mesh.backend.agree([signal])  # a launcher may kill all ranks once one exits, while a hook is still uploading
         exit_by_signal(signal)
     return FitResult(progress.step, progress.finished, progress.latest, loop.checkpoints.last_path)

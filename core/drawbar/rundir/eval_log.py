@@ -39,8 +39,12 @@ class EvalLog:
             (self._results / name).remove()
         self.rebuild()
 
+    def result_of(self, identity: str) -> Mapping[str, Any] | None:
+        """The row under "metrics", with the facts that were given to `add`."""
+        return self._by_identity(self._names()).get(identity)
+
     def row_of(self, identity: str) -> dict[str, float] | None:
-        if (result := self._by_identity(self._names()).get(identity)) is None:
+        if (result := self.result_of(identity)) is None:
             return None
         return {name: math.nan if value is None else value for name, value in result["metrics"].items()}
 

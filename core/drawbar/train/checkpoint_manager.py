@@ -55,6 +55,8 @@ class CheckpointManager:
         """`manifest` has what is the same for every save. `before_commit` is told whether the run is finished."""
         self.retention = retention
         self.last_path: str | None = None
+        self.describe: Callable[[], Mapping[str, Any]] = dict
+        """Gives further entries of the manifest. All ranks call it at each save."""
         self._job, self._optimizers, self._states, self._rank_states = job, optimizers, states, rank_states
         self._manifest, self._before_commit = manifest, before_commit
         self._mesh, self._model, self._progress = job.runner.mesh, job.runner.model, job.progress
@@ -90,6 +92,7 @@ class CheckpointManager:
             "metrics": {name: value if math.isfinite(value) else None for name, value in metrics.items()},
             "keep_best": self.retention.rule,
             **self._manifest,
+            **self.describe(),
             "frozen": frozen,
         }
         shared = {name: each.state_dict() for name, each in self._states.items()}

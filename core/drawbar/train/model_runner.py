@@ -69,7 +69,13 @@ class ModelRunner:
         return LossContext(step=step, training=training, source=source, frozen=self.frozen, all_gather=all_gather)
 
     def run_loss(
-        self, path: str, data: Any, size: int, *context: Any, term_weights: Mapping[str, Number] | None = None
+        self,
+        path: str,
+        data: Any,
+        size: int,
+        *context: Any,
+        term_weights: Mapping[str, Number] | None = None,
+        probing: bool = False,
     ) -> tuple[Tensor, LossResult]:
         """The sum to differentiate, and the loss's result. `context` are the other arguments of `self.context`."""
         given = self.context(size, *context) if path in self._objective.wants_context else None
