@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -124,6 +125,10 @@ class Reader:
             dataset = None if source.iterable else source.dataset  # a stream's own go on from sample to sample
             self._generators[source.path] = Generators(dataset, source.map, source.collate)
         return self._generators[source.path]
+
+    def call(self, path: str, function: Callable[[BoundSource], Any]) -> Any:
+        """Lets `Workers` run a function of a source where the source is read."""
+        return function(self.sources[path])
 
     def _read_together(self, sources: list[BoundSource], rows: list[tuple[str, int, int]]) -> Given:
         read: dict[tuple[str, int], Any] = {}

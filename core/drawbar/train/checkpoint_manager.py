@@ -55,6 +55,8 @@ class CheckpointManager:
         """`manifest` has what is the same for every save. `before_commit` is told whether the run is finished."""
         self.retention = retention
         self.last_path: str | None = None
+        self.describe: Callable[[], Mapping[str, Any]] = dict
+        """Gives further entries of the manifest. All ranks call it at each save."""
         self._job, self._optimizers, runner = job, optimizers, job.runner
         self._states: Mapping[str, Stateful] = {**states, "modes": runner.modes}
         own = {"generators": runner.generators, "buffers": runner.buffers, "shapes": runner.shapes}
@@ -96,6 +98,7 @@ class CheckpointManager:
             "metrics": {name: value if math.isfinite(value) else None for name, value in metrics.items()},
             "keep_best": self.retention.rule,
             **self._manifest,
+            **self.describe(),
             "frozen": frozen,
         }
         if resized := self._job.runner.buffers.resized("model"):
