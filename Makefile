@@ -43,7 +43,9 @@ $(BIN)/python:
 	$(INSTALL) "tox>=4.20"
 	touch $@
 
+# First without extras: an older pip looks for a plugin that another one needs on the index, if it is named with one.
 .venv/dev.stamp: $(PROJECTS) constraints.txt tests/requirements.txt | $(BIN)/python
+	$(INSTALL) -e . $(foreach plugin,$(wildcard plugins/*),-e $(plugin))
 	$(INSTALL) -r tests/requirements.txt ruff==0.17.8 -e . $(foreach plugin,$(wildcard plugins/*),-e "$(plugin)[test]")
 	touch $@
 

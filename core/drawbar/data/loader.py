@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from drawbar.base.errors import DrawbarError
+from drawbar.base.tree import copied
 from drawbar.comm.mesh import Mesh
 from drawbar.comm.rank_consistency import require_same_samples
 from drawbar.components.signature import fingerprint_of
-from drawbar.base.tree import copied
 from drawbar.data.dummy_batches import DummyBatches
 from drawbar.data.plan import Cursor, Planner, Samples, span
 from drawbar.data.reading import BatchPart, Given, Key
