@@ -25,9 +25,11 @@ from .base.protocols import Schedule as Schedule
 from .base.protocols import Source as Source
 from .base.protocols import TensorShard as TensorShard
 from .base.rng import derive_seed as derive_seed
+from .base.secret_text import printable as printable
 from .base.storage import Location as Location
 from .checkpoint.weights import LoadReport as LoadReport
 from .checkpoint.weights import load_weights as load_weights
+from .config.schema import ForkFrom as ForkFrom
 from .config.schema import KeepBest as KeepBest
 from .config.schema import TrainingConfig as TrainingConfig
 from .config.schema import WarmStart as WarmStart
@@ -36,6 +38,8 @@ from .data.source import Data as Data
 from .data.tensor_source import TensorSource as TensorSource
 from .inference.writers import Writer as Writer
 from .jobs.fit import FitResult as FitResult
+from .jobs.past.replay import Replay as Replay
+from .jobs.past.replay import ReplayResult as ReplayResult
 from .jobs.predict import PredictResult as PredictResult
 from .jobs.trainer import Trainer as Trainer
 from .jobs.trainer import from_config as from_config

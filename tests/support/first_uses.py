@@ -134,6 +134,16 @@ def tensorboard():
     assert list(tiny_run(callbacks={"tensorboard": {}, "publisher": Publisher()}).save_dir.glob("tensorboard/events*"))
 
 
+def tools():
+    Path("recipe.py").write_text("def loss(model, batch):\n    return model(batch['x']).square().mean()\n")
+    Path("run.yaml").write_text(
+        "model: {use: 'torch.nn:Linear', in_features: 1, out_features: 1}\nloss: 'recipe:loss'\n"
+        "train_data: {use: tensors, x: [[1.0], [2.0]]}\ntraining: {num_train_steps: 2, global_batch_size: 2}\n"
+    )
+    _command("run", "run.yaml")
+    _command("replay", "run.yaml", "--step=2", "--blame", "--save=batch")
+
+
 def updates():
     assert tiny_run(update="sam").finished
 

@@ -112,6 +112,10 @@ def save_run(save_dir, model, **more):
     drawbar.Trainer(model=model, loss=loss, train_data=rows(), training=training, **more).fit()
 
 
+def train(config):
+    drawbar.from_config(config).fit()
+
+
 def save_shard(path):
     import PIL.Image
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import inspect
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -24,14 +25,18 @@ from drawbar.config.schema import Config
 from drawbar.data.loader import BatchFetcher
 from drawbar.data.plan import Planner
 from drawbar.data.reading import Reader
+from drawbar.data.sample_keys import set_skipped_keys
 from drawbar.data.source import BoundSource, Data
-from drawbar.data.split import Splitter
+from drawbar.data.split import FixedSplitter, Splitter
 from drawbar.data.workers import Workers
 from drawbar.train.evaluation import ValidationSet
 from drawbar.train.hooks import Hooks, implementations_of
 from drawbar.train.model_runner import ModelRunner
 from drawbar.train.modes import enter_train_mode
 from drawbar.train.run import Job, Mode
+
+_OF_RUNNER = ("model", "loss", "losses", "frozen", "precision", "callbacks")
+_TRAINING_OF_RUNNER = ("seed", "model_seed", "micro_batch_size", "deterministic", "compile")
 
 
 class Assembly:
@@ -44,6 +49,17 @@ class Assembly:
         self.components: dict[str, Component] = {}
         """All that was built so far, by config path."""
         self._runner: ModelRunner | None = None
+
+    def variant(self, config: Config, origin: Origin) -> Assembly:
+        """For the same ranks with other settings. It shares the model if nothing that surrounds it differs."""
+        other = Assembly(config, origin)
+        other.mesh = self.start_mesh()
+        same = [getattr(config, key) is getattr(self.config, key) for key in _OF_RUNNER]
+        same += [getattr(config.training, key) == getattr(self.training, key) for key in _TRAINING_OF_RUNNER]
+        if all(same):
+            other._runner = self.build_runner(other.mesh)
+            other.components = {path: each for path, each in self.components.items() if path.startswith(_OF_RUNNER)}
+        return other
 
     def build(self, spec: ComponentSpec, protocol: type | None = None) -> Any:
         if spec.path not in self.components:
@@ -74,9 +90,10 @@ class Assembly:
     def build_source(self, name: str, spec: DataSpec, training: bool) -> BoundSource:
         map_, collate = (None if part is None else self.build_function(part) for part in (spec.map, spec.collate))
         dataset, size, sampler = self.build(spec.source), spec.global_batch_size, None
+        default_size = self.training.largest_batch_size if training else self.training.batch_size_outside_training
         if spec.sampler is not None:  # not among the components, since it has neither hooks nor saved state
             with self._building(spec.sampler.path):
-                sampler = build_sampler(spec.sampler, dataset, size or self.training.global_batch_size)
+                sampler = build_sampler(spec.sampler, dataset, size or default_size)
         data = Data(dataset, map=map_, collate=collate, shuffle=spec.shuffle, sampler=sampler, global_batch_size=size)
         if self.training.num_workers:
             parts = [self.components[part.path] for part in (spec.source, spec.map, spec.collate) if part]
@@ -96,6 +113,12 @@ class Assembly:
                 mixer.bind({name: source.length for name, source in sources.items()}, self.training.seed)
             except ConfigError as error:
                 raise error.under("mixer") from None
+        try:
+            set_skipped_keys(sources, self.training.skip_samples or ())
+        except ConfigError as error:
+            raise error.under("training.skip_samples") from None
+        if isinstance(self.training.global_batch_size, dict):
+            _check_ramp(sources.values())
         return Planner(sources, mixer, self.training.global_batch_size)
 
     def build_validation(self, spec: ValidationSpec) -> tuple[dict[str, ValidationSet], dict[str, Component]]:
@@ -110,7 +133,11 @@ class Assembly:
         """Start the workers. Do this before the model is built, so that they do not inherit its memory."""
         by_path = {source.path: source for source in sources if isinstance(source, BoundSource)}
         count = self.training.num_workers if any(not source.iterable for source in by_path.values()) else 0
-        splitter = Splitter(by_path, mesh.data_rank, mesh.data_size, self.training.gradient_accumulation)
+        splitter = (
+            FixedSplitter(by_path, mesh.data_rank, mesh.data_size, self.training.micro_batch_size)
+            if self.training.micro_batch_size
+            else Splitter(by_path, mesh.data_rank, mesh.data_size, self.training.gradient_accumulation)
+        )
         reader = Reader(by_path, self.config.mixer is not None, inference)
         with closing(Workers(reader, count, pin_memory=mesh.device.type == "cuda")) as workers:
             yield BatchFetcher(workers, splitter, mesh.device, in_step=mesh.world_size > 1, mesh=mesh)
@@ -133,11 +160,13 @@ class Assembly:
         for loss in losses.values():
             if isinstance(loss, nn.Module):
                 loss.to(mesh.device)
-        self._runner = ModelRunner(model, losses, frozen, mesh, precision, self.training.compile)
+        self._runner = ModelRunner(model, losses, frozen, mesh, precision, self.training)
         return self._runner
 
-    def build_hooks(self, mesh: Mesh) -> Hooks:
-        return Hooks(_instances(self._in_hook_order()), mesh.device)
+    def build_hooks(self, mesh: Mesh, observers: bool = True) -> Hooks:
+        """`observers` are the components that set `only_observes`, such as loggers."""
+        instances = _instances(self._in_hook_order()).items()
+        return Hooks({p: each for p, each in instances if observers or not _only_observes(each)}, mesh.device)
 
     def build_job(self, mode: Mode, runner: ModelRunner, fetcher: BatchFetcher, **parts: Any) -> Job:
         """`parts` are further fields of `Job`, or take the place of the config's `hooks` and `states`."""
@@ -179,6 +208,21 @@ class Assembly:
     def _in_hook_order(self) -> list[Component]:
         """The model comes first. Callbacks come last, so that they see what the other components did."""
         return sorted(self.components.values(), key=lambda c: (c.path != "model", c.path.startswith("callbacks.")))
+
+
+def _only_observes(component: object) -> bool:
+    return inspect.getattr_static(component, "only_observes", False) is True
+
+
+def _check_ramp(sources: Collection[BoundSource]) -> None:
+    for source in sources:
+        if source.has_batch_sampler and source.batch_size is None:
+            message = f"cannot be a ramp, since the batch sampler of {source.path} sets the size of its steps"
+            raise ConfigError(message, "training.global_batch_size")
+    if all(source.batch_size for source in sources):
+        raise ConfigError(
+            "is a ramp without effect, since every source sets its own size", "training.global_batch_size"
+        )
 
 
 def _check_callback(callback: Any, path: str) -> None:

@@ -40,8 +40,9 @@ def training_signature(
         signature.add(f"optimizer.groups.{name}.match", patterns)
     for key in ("seed", "global_batch_size", "max_grad_norm"):
         signature.add(f"training.{key}", getattr(training, key))
-    if training.model_seed is not None:
-        signature.add("training.model_seed", training.model_seed)
+    for key in ("model_seed", "micro_batch_size"):
+        if getattr(training, key) is not None:
+            signature.add(f"training.{key}", getattr(training, key))
     for key, value in (run.config.signature or {}).items():
         signature.add(f"signature.{key}", value)
     return signature
@@ -64,7 +65,7 @@ def validation_signature(
         return signature
     add_data(signature, spec.path, source, spec, workers)
     add_checksums(signature, spec.path, source, workers, mesh)
-    most = max(training.num_eval_steps, 0) * training.global_batch_size
+    most = max(training.num_eval_steps, 0) * (source.batch_size or training.batch_size_outside_training)
     signature.add("training.num_eval_steps (samples)", most if 0 < most < (source.length or most + 1) else "all")
     given = set(signature.values)
     for metric in metrics.values():

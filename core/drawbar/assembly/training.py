@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -22,8 +21,9 @@ from drawbar.checkpoint.store import CheckpointStore
 from drawbar.comm.mesh import Mesh
 from drawbar.components.signature import Signature
 from drawbar.config.schema import TrainingConfig
+from drawbar.config.steps import StepSet
 from drawbar.data.loader import Loader
-from drawbar.data.plan import Cursor, Planner, place_of
+from drawbar.data.plan import Cursor, Planner
 from drawbar.rundir.directory import RunDirectory
 from drawbar.train.checkpoint_manager import CheckpointManager
 from drawbar.train.evaluation import Evaluator
@@ -46,6 +46,16 @@ class Training(NamedTuple):
     generators: rng.TrainingRNG
 
 
+class Redo(NamedTuple):
+    """For steps that a run has done before. Components that only observe get no hooks."""
+
+    start: Checkpoint | None
+    store: CheckpointStore
+    """Where the step `first_save` is saved."""
+    first_save: float
+    before_commit: Callable[[bool], object]
+
+
 def assemble_training(
     assembly: Assembly,
     spec: TrainSpec,
@@ -55,15 +65,17 @@ def assemble_training(
     *,
     stop_after: int | None = None,
     restoring: bool = False,
+    redo: Redo | None = None,
     **parts: Any,
 ) -> Training:
     """`stack` takes what must be closed. `parts` go to `Assembly.build_job`."""
-    training, store, mesh = assembly.training, CheckpointStore(assembly.save_dir), assembly.start_mesh()
+    training, mesh = assembly.training, assembly.start_mesh()
+    store = redo.store if redo else CheckpointStore(assembly.save_dir)
     planner = assembly.build_planner(spec.data)
     sets, metrics = assembly.build_validation(spec.validation)
     if planner.epoch_source is None:
         _refuse_counting_epochs(training)
-    total_steps = count_steps(assembly, mesh, planner)
+    total_steps = count_steps(training, mesh, planner, (lambda: redo.start) if redo else store.newest_committed)
     sources = [*planner.sources.values(), *(each.data for each in sets.values())]
     fetcher = stack.enter_context(assembly.start_fetcher(mesh, sources))
     if training.num_workers and any(source.iterable for source in planner.sources.values()):
@@ -71,17 +83,19 @@ def assemble_training(
 
     rule = assembly.build_function(spec.update)
     runner = assembly.build_runner(mesh, restoring)
-    _refuse_split_coupled_loss(assembly, runner.losses, rule)
+    _refuse_split_coupled_loss(training, runner.losses, rule)
     scaler = stack.enter_context(runner.precision.active(mesh.device))
     schedules = {each.path: assembly.build_function(each) for each in spec.optimizer.schedules(total_steps)}
     optimizers = spec.optimizer.build(runner.model, schedules)
     stack.callback(optimizers.reset_rates)
     stack.callback(optimizers.zero_grad)
 
+    if redo:
+        parts["hooks"] = assembly.build_hooks(mesh, observers=False)
     job = assembly.build_job("train", runner, fetcher, optimizers=optimizers, total_steps=total_steps, **parts)
     if planner.epoch_source is None and "on_epoch_end" in job.hooks.implemented:
         _log.warning("on_epoch_end will not be called. A run has epochs only with a single source that has a length.")
-    loader = Loader(planner, fetcher, min(total_steps, stop_after or total_steps))
+    loader = Loader(planner, fetcher, min(total_steps, stop_after or total_steps), StepSet(training.skip_steps))
     updater = Updater(job, optimizers, rule, scaler)
     signature = training_signature(assembly.spec, spec, runner.model, planner, fetcher.workers, total_steps)
     generators = rng.TrainingRNG(
@@ -94,8 +108,8 @@ def assemble_training(
         states={"progress": job.progress, "skips": updater.skips, "components": job.states, "data": loader},
         rank_states={"window": job.accumulator, "components": job.states, "rng": generators},
         retention=Retention(store, training.checkpoint_max_to_keep, training.keep_best),
-        manifest={"versions": versions, "signature": signature.to_json()},
-        before_commit=directory.before_commit,
+        manifest={"versions": versions, "signature": signature.to_json(), "config": job.config_yaml},
+        before_commit=redo.before_commit if redo else directory.before_commit,
     )
     loop = Loop(
         job=job,
@@ -107,30 +121,27 @@ def assemble_training(
         checkpoints=checkpoints,
         signals=SignalHandler(mesh.world_size),
         stop_after=stop_after,
+        first_save=redo.first_save if redo else 0,
     )
     return Training(loop, signature, generators)
 
 
-def count_steps(assembly: Assembly, mesh: Mesh, planner: Planner) -> int:
-    """The budget. One in epochs counts on from the newest checkpoint, since the batch size may have changed."""
-    training = assembly.training
+def count_steps(
+    training: TrainingConfig, mesh: Mesh, planner: Planner, find_start: Callable[[], Checkpoint | None]
+) -> int:
+    """The budget. One in epochs counts on from the checkpoint to start from, since the batch size may have changed."""
     if training.num_epochs is None:
         return training.num_train_steps or 0
     source = next(iter(planner.sources.values()))
 
     def position() -> dict[str, Any]:
-        if (newest := CheckpointStore(assembly.save_dir).newest_committed()) is None:
+        if (newest := find_start()) is None:
             return Cursor(0, {}).to_state()
         if source.sampler is None:
             return Cursor(newest.step, newest.manifest["consumed"]).to_state()
         return Cursor(0, {}).to_state() if newest.verify(["state"], 0, 1) else saved_state(newest, "data")
 
-    cursor = Cursor.from_state(mesh.on_rank_zero(position))
-    if source.sampler is None:
-        left = training.num_epochs * (source.length or 0) - cursor.consumed.get(source.name, 0)
-    else:
-        left = source.sampler.items_until(place_of(source, cursor.consumed, cursor.places), training.num_epochs)
-    return max(cursor.step + math.ceil(round(left / planner.items_per_step(source), 6)), 1)
+    return planner.step_reaching(Cursor.from_state(mesh.on_rank_zero(position)), training.num_epochs)
 
 
 def saved_state(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
@@ -145,10 +156,14 @@ def _refuse_counting_epochs(training: TrainingConfig) -> None:
             raise ConfigError(f"needs a single source that has a length. Set {in_steps}.", f"training.{key}")
 
 
-def _refuse_split_coupled_loss(assembly: Assembly, losses: Mapping[str, Any], rule: object) -> None:
-    if assembly.training.gradient_accumulation > 1 and not getattr(rule, "joins_micro_batches", False):
-        for path, loss in losses.items():
-            if getattr(loss, "couples_samples", False):
-                advice = "Or use an update rule that joins the micro-batches, as grad_cache does."
-                message = f"must be 1, since the {path} couples the samples of a batch. {advice}"
-                raise ConfigError(message, "training.gradient_accumulation")
+def _refuse_split_coupled_loss(training: TrainingConfig, losses: Mapping[str, Any], rule: object) -> None:
+    is_split = training.gradient_accumulation > 1 or training.micro_batch_size
+    if not is_split or getattr(rule, "joins_micro_batches", False):
+        return
+    key, demand = (
+        ("micro_batch_size", "cannot be set") if training.micro_batch_size else ("gradient_accumulation", "must be 1")
+    )
+    for path, loss in losses.items():
+        if getattr(loss, "couples_samples", False):
+            advice = "Or use an update rule that joins the micro-batches, as grad_cache does."
+            raise ConfigError(f"{demand}, since the {path} couples the samples of a batch. {advice}", f"training.{key}")

@@ -16,6 +16,7 @@ _OUR_NAMES = {
     "on_train_batch_end": "on_batch_end",
     "on_train_batch_start": "on_step_start",
     "on_validation_end": "on_eval",
+    "per_device_train_batch_size": "micro_batch_size",
     "output_dir": "save_dir",
     "save_steps": "checkpoint_every_n",
     "save_total_limit": "checkpoint_max_to_keep",

@@ -52,3 +52,8 @@ def buffer_slots(model: nn.Module) -> dict[str, BufferSlot]:
         for path, module in model.named_modules(remove_duplicate=False)
         for name in buffers_of(module)
     }
+
+
+def sparse_parameters(model: nn.Module) -> set[Any]:
+    """Those that get sparse gradients."""
+    return {module.weight for module in model.modules() if getattr(module, "sparse", None) is True}

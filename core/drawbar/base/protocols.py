@@ -100,7 +100,7 @@ class Mixer(Protocol):
     def choose(self, step: int, size: int, carry: Any) -> MixerChoice | None:
         """The sources of the `size` samples of `step`, which counts from 1; `None` if that is not yet decided.
 
-        `size` is `training.global_batch_size`. A step that goes to one source has that source's own size, if any.
+        `size` is the step's `global_batch_size`. A step that goes to one source has that source's own size, if any.
 
         The loader asks ahead of training, so this must not change the mixer: what runs on from step to step goes into
         the carry. That is `None` at the first step, and after a change of the mixer or the sources was accepted.
@@ -139,7 +139,13 @@ class TensorShard(NamedTuple):
 
 
 class Backend(Protocol):
-    """Places and wraps the model, and carries what the ranks tell each other."""
+    """Places and wraps the model, and carries what the ranks tell each other.
+
+    Optional member:
+
+    - `all_to_all(rows, counts)`: sends `rows[r]` to rank r, and returns what all ranks sent here, in their order.
+      `counts` are the rows that each sends. Without it, sums in a fixed order take an `all_gather` of everything.
+    """
 
     rank: int
     world_size: int

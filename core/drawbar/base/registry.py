@@ -33,7 +33,7 @@ KINDS = {
 FIRST_PARTY = {
     "callbacks": {
         "callbacks": "data_wait device_monitor early_stop ema grad_stats heartbeat load_base_model manual_gc profiler "
-        "speed spike_report time_limit watchdog",
+        "speed spike_report spike_skip time_limit watchdog",
         "presets": "basic cluster_speed load_base_model",
     },
     "data": {"sources": "image_folder tokens", "samplers": "balanced buckets weighted"},
@@ -58,6 +58,7 @@ FIRST_PARTY = {
     "precision": {"precisions": "bf16 fp16 tf32"},
     "tables": {"sources": "table", "writers": "parquet"},
     "tensorboard": {"callbacks": "tensorboard"},
+    "tools": {"commands": "replay"},
     "updates": {"updates": "alternating closure grad_cache sam"},
     "wandb": {"callbacks": "wandb", "presets": "wandb"},
     "webdataset": {"sources": "webdataset", "writers": "tar", "commands": "shards"},

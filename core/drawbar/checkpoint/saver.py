@@ -70,7 +70,7 @@ class Saver:
     def busy(self) -> bool:
         return self._job is not None and self._job.is_alive()
 
-    def save(self, snapshot: Snapshot, before: Callable[[], None], after: Callable[[Checkpoint], None]) -> None:
+    def save(self, snapshot: Snapshot, before: Callable[[], object], after: Callable[[Checkpoint], None]) -> None:
         """Returns once the state is copied. Rank 0 runs `before` and `after` around the commit, in the background."""
         self.wait()
         self._step, folder = snapshot.step, self._store.folder(snapshot.step)

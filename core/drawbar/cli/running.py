@@ -56,8 +56,9 @@ def _assembled(config: str, overrides: Sequence[str], nproc: int | None = None) 
 
     with _importing_without_gc():
         from drawbar.assembly.builder import Assembly
+        from drawbar.assembly.torch_settings import torch_settings
 
-    with closing(Assembly(*loaded)) as assembly, shown_once(assembly):
+    with closing(Assembly(*loaded)) as assembly, shown_once(assembly), torch_settings(assembly.training):
         yield assembly
 
 
@@ -123,11 +124,14 @@ def check(config: str, overrides: Sequence[str], mode: str | None) -> None:
 
 @click.command()
 @_takes_config
-@click.option("--step", type=click.IntRange(1, 10**12), required=True, metavar="N", help="The step, counted from 1.")
-def samples(config: str, overrides: Sequence[str], step: int) -> None:
-    """List the samples that a step trains on, as JSON lines."""
+@click.option("--step", type=click.IntRange(1, 10**12), metavar="N", help="The samples of this step, counted from 1.")
+@click.option("--key", metavar="KEY", help="The steps that train on this sample.")
+def samples(config: str, overrides: Sequence[str], step: int | None, key: str | None) -> None:
+    """List a step's samples, or a sample's steps, as JSON lines."""
+    if (step is None) == (key is None):
+        raise click.UsageError("Give either --step or --key.")
     with _assembled(config, overrides) as assembly:
-        from drawbar.jobs.samples import samples_of
+        from drawbar.jobs.samples import samples_of, steps_of
 
-        for row in samples_of(assembly, step):
+        for row in steps_of(assembly, str(key)) if step is None else samples_of(assembly, step):
             click.echo(json.dumps(row))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -47,6 +47,12 @@ class Mesh:
         if "error" in outcome:
             raise getattr(errors, outcome["error"], errors.CheckpointError)(outcome["message"])
         return cast(T, outcome["result"])
+
+    def all_to_all(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """`rows[r]` goes to data rank r. Returns what all sent here, joined; `counts` are the rows that each sends."""
+        if hasattr(self.backend, "all_to_all"):
+            return cast(Tensor, self.backend.all_to_all(rows, counts))
+        return torch.cat([each[:, self.data_rank] for each in self.backend.all_gather(rows.transpose(0, 1))])
 
     def all_gather_rows(self, rows: Tensor, dummy: bool = False) -> Tensor:
         """This rank's rows, then the others'. The rows of a dummy batch reach no other rank."""

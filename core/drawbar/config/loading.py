@@ -53,15 +53,17 @@ def config_yaml(config: Config, origin: Origin) -> str:
     shown = dict(origin.shown or escape(_described(written)))
     # Only text can be a reference to the environment.
     texts = {key: value for key, value in (shown.get("training") or {}).items() if isinstance(value, str)}
-    return to_yaml(masked_tree(shown | {"training": escape(_described(config.training)) | texts}, origin.secrets))
+    return to_yaml(
+        masked_tree(shown | {"training": escape(_described(config.training, max_items=10_000)) | texts}, origin.secrets)
+    )
 
 
-def _described(value: Any) -> Any:
-    """Plain values, with a placeholder for each live object."""
+def _described(value: Any, max_items: float = 100) -> Any:
+    """Plain values, with a placeholder for each live object and each list that is long enough to be data."""
     if attrs.has(type(value)) and type(value).__module__.startswith(("drawbar.config", "drawbar.data")):
         value = attrs.asdict(value, recurse=False)
     if isinstance(value, dict):
-        return {key if type(key) is int else str(key): _described(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and len(value) <= 100:
-        return [_described(item) for item in value]
+        return {key if type(key) is int else str(key): _described(item, max_items) for key, item in value.items()}
+    if isinstance(value, list | tuple) and len(value) <= max_items:
+        return [_described(item, max_items) for item in value]
     return value if type(value) in (type(None), bool, int, float, str) else f"<{name_of(value)}>"

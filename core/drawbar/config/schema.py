@@ -10,6 +10,7 @@ from typing import Any, Literal
 import attrs
 
 from drawbar.base.errors import ConfigError
+from drawbar.config.steps import BatchSizes, StepSet
 from drawbar.config.strict import parameters_of, structure
 
 _POSITIVE = {"lowest": "above 0"}
@@ -67,6 +68,19 @@ class WarmStart:
 
 
 @attrs.frozen(kw_only=True)
+class ForkFrom:
+    """The step of another run that this one goes on from."""
+
+    run: str = attrs.field(converter=_text_of_path)
+    """Its `save_dir`, which is only read."""
+    step: int | None = attrs.field(default=None, metadata=_POSITIVE)
+    """Any step that it has done. By default that of its newest checkpoint."""
+
+    def __attrs_post_init__(self) -> None:
+        _check_fields(self)
+
+
+@attrs.frozen(kw_only=True)
 class TrainingConfig:
     """The `training` section."""
 
@@ -76,8 +90,12 @@ class TrainingConfig:
     """The budget of the whole run, resumed steps included. Training needs this or `num_epochs`."""
     num_epochs: float | None = attrs.field(default=None, metadata=_POSITIVE)
     """The budget in passes over a single source that has a length, rounded up to whole steps."""
-    global_batch_size: int = attrs.field(default=64, metadata=_POSITIVE)
-    """Samples a step over all ranks. It need not divide evenly. A source may set its own."""
+    global_batch_size: int | dict[int, int] = 64
+    """Samples a step over all ranks, or a ramp of them by steps done. A source may set its own."""
+    micro_batch_size: int | None = attrs.field(default=None, metadata=_POSITIVE)
+    """In place of `gradient_accumulation`: micro-batches of this size, with the same noise on any number of ranks."""
+    eval_batch_size: int | None = attrs.field(default=None, metadata=_POSITIVE)
+    """The global batch of evaluation and inference. By default the largest `global_batch_size`."""
     gradient_accumulation: int = attrs.field(default=1, metadata=_POSITIVE)
     """Micro-batches that a rank splits its share of a step into."""
     seed: int = attrs.field(default=0, metadata=_NOT_NEGATIVE)
@@ -88,12 +106,20 @@ class TrainingConfig:
     """`auto`, `cpu`, `cuda`, `cuda:1` or `mps`."""
     num_workers: int = attrs.field(default=0, metadata=_NOT_NEGATIVE)
     """Data processes for each rank."""
+    threads: int | None = attrs.field(default=None, metadata=_POSITIVE)
+    """CPU threads for each rank. By default torch's own number, or 1 if sums are taken in a fixed order."""
+    deterministic: bool = False
+    """Use torch's deterministic kernels. With `micro_batch_size`, also sum in one order on any number of ranks."""
     compile: bool = False
     """Compile the loss together with the model, with `torch.compile`."""
     max_grad_norm: float | None = attrs.field(default=None, metadata=_POSITIVE)
     """Clip the gradient to this global norm."""
     on_nonfinite: Literal["skip", "stop"] = "skip"
     """What a step that is not finite leads to. Ten skips in a row stop the run."""
+    skip_steps: tuple[int | str, ...] = ()
+    """Steps, or ranges such as "100-120", that make no update. All others keep their samples and rates."""
+    skip_samples: list[int | str] | dict[str, list[int | str]] | None = None
+    """Keys of training samples to drop, or such a list for each source by name. No other sample moves."""
     train_log_every_n: int = attrs.field(default=100, metadata=_POSITIVE)
     """Steps between rows of training metrics."""
     eval_every_n: int | None = attrs.field(default=_DEFAULT_INTERVAL, metadata=_POSITIVE)
@@ -104,14 +130,18 @@ class TrainingConfig:
     """Steps between checkpoints. With `checkpoint_every_n_epochs`, it applies only if it is set too."""
     checkpoint_every_n_epochs: int | None = attrs.field(default=None, metadata=_POSITIVE)
     """Epochs between checkpoints, each at the step in which the epoch ends."""
+    checkpoint_every_in_s: float | None = attrs.field(default=None, metadata=_POSITIVE)
+    """Also save once this many seconds have passed since the last save."""
     checkpoint_max_to_keep: int | None = attrs.field(default=None, metadata=_POSITIVE)
     """How many of the newest checkpoints to keep. By default all."""
     keep_best: KeepBest | None = None
     """Checkpoints to keep besides the newest. A new best is saved at once."""
     initial_checkpoint_dir: str | None = attrs.field(default=None, converter=_text_of_path)
-    """A run, checkpoint or .safetensors file to start from, while `save_dir` has no checkpoint."""
+    """A run, a checkpoint or published weights to start from, while `save_dir` has no checkpoint."""
     warm_start: WarmStart = WarmStart()
     """How `initial_checkpoint_dir` is loaded."""
+    fork_from: ForkFrom | None = None
+    """A step of another run to go on from, with all of its state, while `save_dir` has no checkpoint."""
     num_eval_steps: int = -1
     """Global batches for each validation set. Negative is all of it."""
     eval_log_every_n: int = attrs.field(default=5000, metadata=_POSITIVE)
@@ -134,13 +164,35 @@ class TrainingConfig:
             raise ConfigError("cannot be given together with num_train_steps. Set one of them to null.", "num_epochs")
         if self.num_eval_steps == 0:
             raise ConfigError("must be greater than 0, or negative for the whole set", "num_eval_steps")
-        if self.gradient_accumulation > self.global_batch_size:
-            raise ConfigError(f"cannot exceed global_batch_size, {self.global_batch_size}", "gradient_accumulation")
+        for key, parse in (("global_batch_size", BatchSizes), ("skip_steps", StepSet)):
+            try:
+                parse(getattr(self, key))
+            except ConfigError as error:
+                raise error.under(key) from None
+        if isinstance(self.global_batch_size, dict) and len(self.global_batch_size) == 1:
+            object.__setattr__(self, "global_batch_size", self.largest_batch_size)
+        if self.gradient_accumulation > self.largest_batch_size:
+            raise ConfigError(f"cannot exceed global_batch_size, {self.largest_batch_size}", "gradient_accumulation")
+        if self.micro_batch_size and self.gradient_accumulation > 1:
+            raise ConfigError("takes the place of gradient_accumulation. Leave that at 1.", "micro_batch_size")
         if self.warm_start != WarmStart() and self.initial_checkpoint_dir is None:
             raise ConfigError("has no effect without initial_checkpoint_dir", "warm_start")
         for key in ("save_dir", "initial_checkpoint_dir", "artifact_mirror"):
             if getattr(self, key) == "":
                 raise ConfigError("is empty", key)
+
+    @property
+    def largest_batch_size(self) -> int:
+        return max(BatchSizes(self.global_batch_size).sizes)
+
+    @property
+    def batch_size_outside_training(self) -> int:
+        return self.eval_batch_size or self.largest_batch_size
+
+    @property
+    def sums_in_order(self) -> bool:
+        """Whether gradients and metrics are summed so that the number of ranks changes no bit."""
+        return self.deterministic and self.micro_batch_size is not None
 
 
 @attrs.frozen(kw_only=True)

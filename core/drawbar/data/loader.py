@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from drawbar.components.signature import fingerprint_of
 from drawbar.data.dummy_batches import DummyBatches
 from drawbar.data.plan import Cursor, Planner, Samples, span
 from drawbar.data.reading import BatchPart, Given, Key
+from drawbar.data.sample_keys import is_skipped
 from drawbar.data.source import BoundSource
 from drawbar.data.split import Splitter
 from drawbar.data.stream import Stream
@@ -40,6 +41,8 @@ class Batch(NamedTuple):
     parts: list[BatchPart]
     source: str | None
     """`None` if the batch mixes sources."""
+    shares: list[range] | None = None
+    """With `micro_batch_size`, the numbers of each rank's micro-batches. Further parts are dummy batches."""
 
 
 class BatchFetcher:
@@ -90,7 +93,9 @@ class BatchFetcher:
             parts[number] = parts[number]._replace(data=data)
         if given and self._dummy_batches.lacks(source):
             self._dummy_batches.keep(source, parts[0].data)
-        self.current = Batch(parts, source.name if unmixed else None)
+        self.current = Batch(
+            parts, source.name if unmixed else None, self._splitter.shares(samples) if training else None
+        )
         return self.current
 
     def on_device(self, part: BatchPart) -> Any:
@@ -173,12 +178,13 @@ class BatchFetcher:
 class Loader:
     """The training data, step by step. Its state is the position consumed, however far it has read ahead."""
 
-    def __init__(self, planner: Planner, fetcher: BatchFetcher, last_step: int) -> None:
-        self.planner, self.fetcher = planner, fetcher
+    def __init__(self, planner: Planner, fetcher: BatchFetcher, last_step: int, skipped: Container[int] = ()) -> None:
+        """The samples of the `skipped` steps are passed over without being read."""
+        self.planner, self.fetcher, self.skipped_steps = planner, fetcher, skipped
         self.cursor = Cursor(0, {})
         self.dropped: Counter[str] = Counter()
-        self.first_samples: tuple[Samples, Given | None] | None = None
-        """Of the first step in this process, with copies of what was taken from streams."""
+        self.kept_samples: tuple[Samples, Given | None] | None = None
+        """Of the first step read since this was `None`, with copies of what was taken from streams."""
         self._last_step = last_step
         self._ahead: deque[tuple[Samples, Pending, Cursor]] = deque()
         self._streams = {
@@ -200,12 +206,16 @@ class Loader:
         elif planned := self.planner.plan(self.cursor):
             samples, self.cursor = planned
             given = self._take_from_streams(samples) if self._streams else None
-            pending = self.fetcher.start(samples, given)
+            pending = self._start(samples, self.cursor.step, given)
         else:
             raise DrawbarError(f"the mixer has not decided on step {self.cursor.step + 1}, which is next")
-        self.first_samples = self.first_samples or (samples, copied(given))
         if self.fetcher.workers.count and not self._streams:
-            self._read_ahead(len(pending))
+            self._read_ahead(len(pending) or 1)
+        if not pending:
+            name = self.fetcher.sources[samples.paths].name if isinstance(samples.paths, str) else None
+            self.fetcher.current = Batch([], name)
+            return self.fetcher.current
+        self.kept_samples = self.kept_samples or (samples, copied(given))
         batch = self.fetcher.finish(samples, pending, given)
         for part in batch.parts:
             for path, index in part.dropped:
@@ -255,7 +265,10 @@ class Loader:
             if (planned := self.planner.plan(cursor)) is None:
                 return
             samples, cursor = planned
-            self._ahead.append((samples, self.fetcher.start(samples), cursor))
+            self._ahead.append((samples, self._start(samples, cursor.step), cursor))
+
+    def _start(self, samples: Samples, step: int, given: Given | None = None) -> Pending:
+        return [] if step in self.skipped_steps else self.fetcher.start(samples, given)
 
     def _take_from_streams(self, samples: Samples) -> Given:
         given: dict[tuple[str, int], Any] = {}
@@ -266,7 +279,7 @@ class Loader:
 
     def _count_drop(self, source: BoundSource, index: int) -> None:
         self._unreduced[0][source.name] += 1
-        if source.name not in self._warned:
+        if source.name not in self._warned and not is_skipped(source, index):
             self._warned.add(source.name)
             _log.warning(
                 "%s: sample %s was dropped. train/dropped_samples counts all drops.", source.path, source.key(index)

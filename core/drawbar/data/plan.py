@@ -11,6 +11,7 @@ import numpy as np
 from drawbar.base.errors import ConfigError, DrawbarError
 from drawbar.base.naming import name_of
 from drawbar.base.protocols import Mixer
+from drawbar.config.steps import BatchSizes
 from drawbar.data.order import Indices
 from drawbar.data.sampler import Place
 from drawbar.data.source import BoundSource
@@ -44,13 +45,15 @@ class Samples(NamedTuple):
     """Config paths of sources: one for all samples, or one for each."""
     positions: Indices
     indices: Indices
+    skips: bool = False
+    """Whether the sources' `skipped_keys` apply. They do to training steps, and not to probes."""
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def select(self, slots: slice | Indices) -> Samples:
         paths = self.paths if isinstance(self.paths, str) else np.array(self.paths)[slots].tolist()
-        return Samples(paths, self.positions[slots], self.indices[slots])
+        return Samples(paths, self.positions[slots], self.indices[slots], self.skips)
 
     def rows(self) -> list[tuple[str, int, int]]:
         paths = [self.paths] * len(self) if isinstance(self.paths, str) else self.paths
@@ -58,8 +61,11 @@ class Samples(NamedTuple):
 
 
 class Planner:
-    def __init__(self, sources: Mapping[str, BoundSource], mixer: Mixer | None, batch_size: int) -> None:
-        self.sources, self.mixer, self.batch_size = sources, mixer, batch_size
+    def __init__(
+        self, sources: Mapping[str, BoundSource], mixer: Mixer | None, batch_size: int | Mapping[int, int]
+    ) -> None:
+        self.sources, self.mixer, self.batch_sizes = sources, mixer, BatchSizes(batch_size)
+        self._skips = any(source.skipped_keys for source in sources.values())
         self._first = next(iter(sources))
         self._collates = {name: name_of(source.collate) for name, source in sources.items()}
         self.epoch_source = self._first if len(sources) == 1 and sources[self._first].length else None
@@ -71,39 +77,49 @@ class Planner:
         """The next step's samples and the cursor after it; `None` if the mixer has not decided yet."""
         if (choice := self._choose(cursor)) is None:
             return None
-        names, carry = choice
+        (names, carry), size = choice, self.batch_sizes.at(cursor.step)
         consumed, places = dict(cursor.consumed), dict(cursor.places)
         if isinstance(names, str):
             source = self.sources[names]
-            samples = Samples(source.path, *self._take(source, self.items_per_step(source), consumed, places))
+            samples = Samples(
+                source.path, *self._take(source, source.items_per_step(size), consumed, places), self._skips
+            )
             steps = cursor.steps if self.mixer is None else _added(cursor.steps, {names: 1})
             return samples, Cursor(cursor.step + 1, consumed, carry, steps, places)
         self._check_mixable(names)
         by_slot = np.array(names)
-        positions, indices = np.empty((2, self.batch_size), np.int64)
+        positions, indices = np.empty((2, size), np.int64)
         for name in dict.fromkeys(names):
             slots = np.flatnonzero(by_slot == name)
             positions[slots], indices[slots] = self._take(self.sources[name], len(slots), consumed, places)
-        samples = Samples([self.sources[name].path for name in names], positions, indices)
+        samples = Samples([self.sources[name].path for name in names], positions, indices, self._skips)
         return samples, Cursor(cursor.step + 1, consumed, carry, cursor.steps, places)
 
     def advance(self, cursor: Cursor, step: int) -> Cursor | None:
         """The cursor after `step`, from an earlier one. It has no counts of `steps`, which only a run's log needs."""
-        if (tallied := self._tally(cursor, step)) is None:
-            return None
-        counts, carry = tallied
-        consumed, places = dict(cursor.consumed), dict(cursor.places)
-        for name, count in counts.items():
-            source = self.sources[name]
-            skipped = count * self.items_per_step(source) // self.batch_size if self._sets_own_size(source) else count
-            if source.sampler is not None:
-                skipped, places[name] = source.sampler.skip(place_of(source, cursor.consumed, places), skipped)
-            consumed[name] = consumed.get(name, 0) + skipped
-        return Cursor(step, consumed, carry, places=places)
+        for steps, size in self.batch_sizes.stages(range(cursor.step + 1, step + 1)):
+            if (tallied := self._tally(steps, size, cursor.carry)) is None:
+                return None
+            counts, carry = tallied
+            consumed, places = dict(cursor.consumed), dict(cursor.places)
+            for name, count in counts.items():
+                source = self.sources[name]
+                skipped = count * source.items_per_step(size) // size
+                if source.sampler is not None:
+                    skipped, places[name] = source.sampler.skip(place_of(source, cursor.consumed, places), skipped)
+                consumed[name] = consumed.get(name, 0) + skipped
+            cursor = Cursor(steps[-1], consumed, carry, places=places)
+        return cursor
 
-    def items_per_step(self, source: BoundSource) -> int:
-        """What a whole step takes from a source: that many samples, or one batch of its batch sampler."""
-        return 1 if source.has_batch_sampler else source.batch_size or self.batch_size
+    def step_reaching(self, cursor: Cursor, epochs: float) -> int:
+        """The step in which the only source has gone through that many epochs."""
+        source = self.sources[self._first]
+        if source.sampler is None:
+            left = epochs * (source.length or 0) - cursor.consumed.get(source.name, 0)
+        else:
+            left = source.sampler.items_until(place_of(source, cursor.consumed, cursor.places), epochs)
+        sizes = BatchSizes(source.items_per_step(1)) if self._sets_own_size(source) else self.batch_sizes
+        return max(sizes.step_reaching(cursor.step, left), 1)
 
     def epochs_done(self, cursor: Cursor, name: str) -> float:
         """Of a source that has a length."""
@@ -121,7 +137,7 @@ class Planner:
         """The steps of the default size that a mixer gave each source, if it draws whole ones."""
         if self.mixer is None or not self.draws_whole_steps():
             return {}
-        return {name: count // self.batch_size for name, count in samples.items()}
+        return {name: count // self.batch_sizes.at(0) for name, count in samples.items()}
 
     def _take(
         self, source: BoundSource, items: int, consumed: dict[str, int], places: dict[str, Place]
@@ -136,24 +152,23 @@ class Planner:
         consumed[source.name] = start + len(indices)
         return positions, indices
 
-    def _tally(self, cursor: Cursor, step: int) -> tuple[dict[str, int], Any] | None:
-        """Each source's samples up to `step` if all steps had the default size, and the last carry."""
-        steps = range(cursor.step + 1, step + 1)
+    def _tally(self, steps: range, size: int, carry: Any) -> tuple[dict[str, int], Any] | None:
+        """Each source's samples in `steps` if all of them had that `size`, and the last carry."""
         if self.mixer is None:
-            return {self._first: len(steps) * self.batch_size}, None
-        if hasattr(self.mixer, "tally") and steps:
-            tallied = self.mixer.tally(steps, self.batch_size, cursor.carry)
+            return {self._first: len(steps) * size}, None
+        if hasattr(self.mixer, "tally"):
+            tallied = self.mixer.tally(steps, size, carry)
             return None if tallied is None else (_added({}, tallied[0]), tallied[1])
         counts: Counter[str] = Counter()
         for number in steps:
-            if (choice := self._choose(cursor)) is None:
+            if (choice := self._choose(Cursor(number - 1, {}, carry))) is None:
                 return None
-            counts.update({choice[0]: self.batch_size} if isinstance(choice[0], str) else choice[0])
-            cursor = Cursor(number, {}, choice[1])
-        return counts, cursor.carry
+            names, carry = choice
+            counts.update({names: size} if isinstance(names, str) else names)
+        return counts, carry
 
     def _sets_own_size(self, source: BoundSource) -> bool:
-        return source.has_batch_sampler or source.batch_size not in (None, self.batch_size)
+        return source.has_batch_sampler or any(source.batch_size not in (None, n) for n in self.batch_sizes.sizes)
 
     def _check_mixable(self, names: Sequence[str]) -> None:
         distinct = dict.fromkeys(names)
@@ -173,14 +188,14 @@ class Planner:
 
     def _choose(self, cursor: Cursor) -> tuple[str | Sequence[str], Any] | None:
         """The next step's source, or one for each of its samples, and the mixer's carry."""
-        step = cursor.step + 1
         if self.mixer is None:
             return self._first, None
-        if (choice := self.mixer.choose(step, self.batch_size, cursor.carry)) is None:
+        step, size = cursor.step + 1, self.batch_sizes.at(cursor.step)
+        if (choice := self.mixer.choose(step, size, cursor.carry)) is None:
             return None
         names = choice.sources
-        if not isinstance(names, str) and len(names) != self.batch_size:
-            raise DrawbarError(f"the mixer chose {len(names)} sources for the {self.batch_size} samples of step {step}")
+        if not isinstance(names, str) and len(names) != size:
+            raise DrawbarError(f"the mixer chose {len(names)} sources for the {size} samples of step {step}")
         for name in [names] if isinstance(names, str) else dict.fromkeys(names):
             if name not in self.sources:
                 raise DrawbarError(f"the mixer chose '{name}' for step {step}, which is not in train_data")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -19,6 +20,7 @@ from drawbar.data import row_order
 from drawbar.data.generators import Generators
 from drawbar.data.plan import Samples
 from drawbar.data.sample_content import content, digest, private_copy
+from drawbar.data.sample_keys import is_skipped
 from drawbar.data.source import BoundSource
 
 _PROBED_SAMPLES = 8
@@ -62,9 +64,19 @@ class Reader:
         return Reader(indexed, self._label_batches, self._inference)
 
     def read(self, samples: Samples, given: Given | None = None) -> BatchPart:
+        if not samples.skips:
+            return self._read(samples, given)
+        # Before they are read, which may be what fails. Other keys are known only from the samples themselves.
+        rows = [(path, index) for path, _, index in samples.rows()]
+        skipped = np.array([is_skipped(self.sources[path], index) for path, index in rows], bool)
+        part = self._read(samples.select(np.flatnonzero(~skipped)), given)
+        return part._replace(dropped=[*itertools.compress(rows, skipped), *part.dropped])
+
+    def _read(self, samples: Samples, given: Given | None) -> BatchPart:
         if not len(samples):
             return BatchPart(None, 0, samples)
-        if isinstance(samples.paths, str) and (source := self.sources[samples.paths]).reads_batches:
+        source = self._source_of(samples)
+        if isinstance(samples.paths, str) and source.reads_batches and not (samples.skips and source.keys_in_samples):
             try:
                 data = source.dataset.read_batch(samples.indices)
             except Exception as error:
@@ -151,6 +163,8 @@ class Reader:
                     sample = private_copy(sample)
                 if sample is None:
                     unread.append(path)
+                elif samples.skips and key is not None and str(key) in source.skipped_keys:
+                    sample = None
                 elif source.map is not None:
                     sample = source.apply_map(sample)
             except Exception as error:

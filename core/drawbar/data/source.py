@@ -49,6 +49,10 @@ class BoundSource:
         if self.length == 0:
             raise ConfigError("has no samples", path)
         self.batch_size = data.global_batch_size
+        self.skipped_keys: frozenset[str] = frozenset()
+        """Of `training.skip_samples`, as text."""
+        self.keys_in_samples = False
+        """Whether some of those are known only as a sample's `__key__`."""
         self.sampler: SamplerOrder | None = None
         if data.sampler is not None:
             if self.iterable or self.length is None:
@@ -72,6 +76,10 @@ class BoundSource:
     @property
     def has_batch_sampler(self) -> bool:
         return self.sampler is not None and self.sampler.batched
+
+    def items_per_step(self, batch_size: int) -> int:
+        """What a whole step of that default size takes: samples, or one batch of a batch sampler."""
+        return 1 if self.has_batch_sampler else self.batch_size or batch_size
 
     def order_settings(self) -> dict[str, int | str]:
         """For signatures and checks between ranks, by the end of their key. Only what is set comes."""

@@ -31,6 +31,7 @@ def compare_split(loop: Loop, path: str = MAIN_LOSS) -> tuple[str, list[str]]:
         return "no, and it says so: it works per micro-batch", []
     planned = planner.plan(Cursor(0, {}))
     size = -(-len(planned[0] if planned else ()) // job.config.training.gradient_accumulation)
+    size = min(size, job.config.training.micro_batch_size or size)
     if planned is None or size < 2:
         return "not checked: a micro-batch has one sample", []
     if any(source.iterable for source in planner.sources.values()):

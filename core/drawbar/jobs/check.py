@@ -93,7 +93,10 @@ def _try_training(assembly: Assembly, spec: specs.TrainSpec, mesh: Mesh, console
 def _try_step(loop: Loop) -> str:
     loop.optimizers.set_rates(0)
     check_before_first_step(loop)
-    outcome = loop.updater(loop.loader.next())
+    while not (batch := loop.loader.next()).parts:  # one of `skip_steps`
+        pass
+    loop.job.runner.begin_step(1)
+    outcome = loop.updater(batch)
     summary = f"loss {format_number(number(outcome.loss))}, gradient norm {format_number(number(outcome.grad_norm))}"
     if loop.updater.skips.state_dict()["in_a_row"]:  # a skip that only lowers the loss scale does not count
         message = f"the first step would be skipped, since its loss, gradient or a buffer is not finite: {summary}"
@@ -144,7 +147,7 @@ def _try_inference(assembly: Assembly, mesh: Mesh, needs_output: bool) -> Lines:
         predictor = Predictor(assembly.build(function), runner, fetcher)
         with runner.precision.active(mesh.device), runner.evaluating(0):
             for source in sources:
-                batch = next(fetcher.one_pass(source, assembly.training.global_batch_size, 1))
+                batch = next(fetcher.one_pass(source, assembly.training.batch_size_outside_training, 1))
                 rows = [row.fields for row in predictor.rows(batch, 0)]
                 if rows and writer is not None:
                     writer.write(iter(rows), io.BytesIO())

@@ -15,6 +15,7 @@ from drawbar.checkpoint.frozen import FrozenFileRepair
 from drawbar.checkpoint.store import CheckpointStore
 from drawbar.jobs import rank_checks, resume, summaries
 from drawbar.jobs.console import Console, duration
+from drawbar.jobs.past.fork import begin_fork
 from drawbar.jobs.split_check import check_before_first_step
 from drawbar.rundir.directory import RunDirectory
 from drawbar.rundir.mirror import Mirror
@@ -38,9 +39,12 @@ def fit(assembly: Assembly, stop_after: int | None, accept_changes: bool) -> Fit
     with console.showing_logs(), ExitStack() as stack:
         directory = RunDirectory(assembly.save_dir, mesh, Mirror.of(assembly.training))
         directory.refuse_foreign_files()
+        if assembly.training.fork_from:
+            begin_fork(assembly, assembly.training.fork_from, directory, accept_changes)
         repair = FrozenFileRepair(store, mesh)
         # An accepted change may add to the model.
-        restoring = bool(mesh.on_rank_zero(store.resumable_steps)) and not accept_changes and not repair.is_needed()
+        may_change = accept_changes or assembly.training.fork_from is not None
+        restoring = bool(mesh.on_rank_zero(store.resumable_steps)) and not may_change and not repair.is_needed()
         built = assemble_training(assembly, spec, stack, directory, console, stop_after=stop_after, restoring=restoring)
         loop, job, progress = built.loop, built.loop.job, built.loop.job.progress
         rank_checks.for_training(assembly, built)
@@ -54,7 +58,11 @@ def fit(assembly: Assembly, stop_after: int | None, accept_changes: bool) -> Fit
             directory.write_config(job.config_yaml)
             console.table(f"Drawbar {drawbar.__version__}", lines)
             with loop.signals, ending_job(job), console.progress(progress.step, job.total_steps or 0):
-                signal = loop.run()
+                try:
+                    signal = loop.run()
+                except Exception:
+                    directory.note_failure(loop.loader.cursor.step)
+                    raise
                 if progress.finished:
                     directory.mark_ended()
             title = f"at step {progress.step:,} after {duration(progress.timings.elapsed)}."

@@ -70,7 +70,7 @@ def _settings(assembly: Assembly, spec: ValidationSpec, name: str, each: Validat
     signature.add_component(run.model)
     if isinstance(each.data, BoundSource):
         add_source(signature, data.path, each.data, data, probe=None)
-        signature.add("most samples", max(training.num_eval_steps, 0) * training.global_batch_size)
+        signature.add("most samples", max(training.num_eval_steps, 0) * training.batch_size_outside_training)
         signature.add("components", {"map": data.map, "collate": data.collate, "loss": run.losses[MAIN_LOSS]})
         signature.add("metrics", spec.metrics)
     else:

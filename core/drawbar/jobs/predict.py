@@ -30,6 +30,7 @@ from drawbar.jobs import rank_checks
 from drawbar.jobs.console import Console, duration
 from drawbar.jobs.loading import Loaded, WeightsLoader
 from drawbar.jobs.probing.predictions import InferenceSignature
+from drawbar.train import memory
 from drawbar.train.model_runner import ModelRunner
 from drawbar.train.objective import takes_context
 from drawbar.train.signals import SignalHandler, exit_by_signal
@@ -128,6 +129,7 @@ class Predictor:
                 function = functools.partial(
                     function, context=self.runner.context(part.size, step, False, batch.source)
                 )
+            self.runner.seed_micro_batch("inference", *part.kept.positions[:1].tolist())
             returned = self.runner.run(function, self.fetcher.on_device(part))
             if part.size:
                 blocks.append((part.kept.positions.tolist(), to_columns(returned, keys)))
@@ -162,7 +164,7 @@ class _Pass:
             self.signal = interruption.signal
 
     def _all_rows(self, signals: SignalHandler) -> Iterator[Row]:
-        training, mesh, size = self.training, self.predictor.runner.mesh, self.training.global_batch_size
+        training, mesh, size = self.training, self.predictor.runner.mesh, self.training.batch_size_outside_training
         # From the start of a batch, and with noise by position, so that the bits are those of an unbroken job.
         resumed_at, first = self.position, self.position // size
         max_batches = max(training.num_eval_steps - first, 0) if training.num_eval_steps > 0 else None
@@ -173,7 +175,9 @@ class _Pass:
             first,
         ):
             rng.seed_all(rng.derive_seed(training.seed, "inference", mesh.data_rank, number), mesh.device)
-            yield from (row for row in self.predictor.rows(batch, self.step) if row.position >= resumed_at)
+            with memory.advising("training.eval_batch_size", size, batch, training):
+                rows = self.predictor.rows(batch, self.step)
+            yield from (row for row in rows if row.position >= resumed_at)
             seen = [position for part in batch.parts for position in part.kept.positions[-1:].tolist()]
             dropped = [index for part in batch.parts for _, index in part.dropped if index >= resumed_at]
             own = signals.received, max([self.position - 1, *seen, *dropped]) + 1, bool(dropped)
@@ -228,7 +232,7 @@ def _signature(
 
 
 def _max_samples(training: TrainingConfig, source: BoundSource) -> int | None:
-    most = training.num_eval_steps * training.global_batch_size
+    most = training.num_eval_steps * training.batch_size_outside_training
     return most if 0 < most < (source.length or most + 1) else None
 
 

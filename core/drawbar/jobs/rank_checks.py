@@ -14,8 +14,9 @@ from drawbar.comm.rank_consistency import require_same
 from drawbar.components.signature import fingerprint_of
 from drawbar.data.source import BoundSource
 
-_MAY_DIFFER_IN_TRAINING = ("device", "num_workers", "compile", "storage_retry_in_s")
-_SAME_IN_EVERY_MODE = ("save_dir", "seed", "global_batch_size", "gradient_accumulation", "num_eval_steps")
+_MAY_DIFFER_IN_TRAINING = ("device", "num_workers", "threads", "compile", "storage_retry_in_s")
+_SAME_IN_EVERY_MODE: tuple[str, ...] = ("save_dir", "seed", "global_batch_size", "eval_batch_size", "num_eval_steps")
+_SAME_IN_EVERY_MODE += ("gradient_accumulation", "micro_batch_size", "deterministic")
 
 
 def for_training(assembly: Assembly, built: Training) -> None:

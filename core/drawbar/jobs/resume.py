@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
+import attrs
 import torch
 
 from drawbar.assembly.builder import Assembly
@@ -20,13 +21,15 @@ from drawbar.checkpoint.frozen import FrozenFileRepair
 from drawbar.checkpoint.weights import Stored, fill_model, open_weights
 from drawbar.comm.mesh import Mesh
 from drawbar.components.signature import Change
-from drawbar.jobs import weight_edits
+from drawbar.jobs import skips, weight_edits
 from drawbar.jobs.run_checks import Changes, RunChecks
 from drawbar.jobs.summaries import Lines
 from drawbar.rundir.directory import RunDirectory
+from drawbar.rundir.fork_record import ForkRecord
 from drawbar.train.loop import Loop
 
 _LOADED_INTO = ("model", "loss", "callbacks")
+_NEEDED_IN_A_FORK = ("model (parameters)", skips.OF_THE_PAST)  # all else may change there without a flag
 _log = logging.getLogger("drawbar")
 
 
@@ -44,10 +47,18 @@ def start(
     if checkpoint := retention.store.newest_valid(
         mesh.on_rank_zero(retention.store.resumable_steps), repair_and_verify
     ):
-        changes = _resume(assembly, loop, checks, checkpoint, accept)
+        fork = mesh.on_rank_zero(lambda: attrs.asdict(each) if (each := ForkRecord.read(assembly.save_dir)) else None)
+        forks_here = fork is not None and fork["step"] == checkpoint.step
+        accepts = (lambda change: accept or change.key not in _NEEDED_IN_A_FORK) if accept or forks_here else None
+        if changes := load_checkpoint(assembly, loop, checks, checkpoint, accepts):
+            say = _log.info if forks_here else _log.warning
+            say("Continuing from step %d with these changes:%s", checkpoint.step, _listing(changes))
         mesh.on_rank_zero(lambda: retention.finish_pruning(checkpoint))
         unused = "; initial_checkpoint_dir is not used" if assembly.training.initial_checkpoint_dir else ""
-        yield "resuming", f"from step {checkpoint.step:,}{unused}"
+        if fork:
+            yield "fork", f"of {fork['run']} at step {fork['step']:,}"
+        if not forks_here:
+            yield "resuming", f"from step {checkpoint.step:,}{unused}"
     elif job.runner.has_trained or job.runner in weight_edits.filled:
         raise DrawbarError(
             f"this trainer has already changed the model, by training or by loading weights, and {assembly.save_dir} "
@@ -58,8 +69,7 @@ def start(
         yield from warm_start(loop)
         built.generators.seed()
     weight_edits.take_over(job.runner, str(assembly.save_dir))
-    checks.probe.begin(checkpoint.manifest.get("probe") if checkpoint else None)
-    loop.checkpoints.describe = checks.describe
+    checks.begin(checkpoint)
     mesh.on_rank_zero(lambda: retention.store.truncate_after(job.progress.step))
     directory.truncate_after(job.progress.step, job.progress.logged_rows, [change._asdict() for change in changes])
 
@@ -89,21 +99,23 @@ def warm_start(loop: Loop) -> Lines:
     yield "warm start", summary
 
 
-def _resume(assembly: Assembly, loop: Loop, checks: RunChecks, checkpoint: Checkpoint, accept: bool) -> list[Change]:
-    """Load `checkpoint`, unless the run now computes something else. Returns the changes that were accepted."""
+def load_checkpoint(
+    assembly: Assembly, loop: Loop, checks: RunChecks, checkpoint: Checkpoint, accept: Callable[[Change], bool] | None
+) -> list[Change]:
+    """Load it, unless the run now computes something else that `accept` does not allow. Returns the changes."""
     runner, progress = loop.job.runner, loop.job.progress
     known, edited = checks.before_loading(checkpoint), weight_edits.edited(runner, str(assembly.save_dir))
     if edited:
         known.append(Change(f"weights ({abridge(edited)})", "as saved", "edited since"))
-    if not accept:
-        _refuse(checkpoint, known)
+    _refuse(checkpoint, [change for change in known if not (accept and accept(change))])
+    to_come = skips.changes_to_come(checkpoint, assembly.training)
     # The probe needs the checkpoint's weights, but a refusal must leave the caller's own objects as they were.
     live = {path: each.instance for path, each in assembly.components.items() if path.startswith(_LOADED_INTO)}
     live |= {f"optimizer.{number}": each for number, each in enumerate(loop.optimizers.optimizers)}
     backup = ObjectState(live, runner.mesh.backend.shard_of, all_trainable=assembly.spec.model.use is None)
     edits = {parameter: parameter.detach().clone() for parameter in edited.values()}
     try:
-        loop.checkpoints.load(checkpoint, [change.key for change in known], accept)
+        loop.checkpoints.load(checkpoint, [change.key for change in known], accept is not None)
         changes = checks.after_loading(checkpoint, known)
         finished = progress.finished and progress.has_spent(loop.job.total_steps or 0)
         of_scores = changes.validation.get(checks.ranked_set or "", [])
@@ -111,8 +123,8 @@ def _resume(assembly: Assembly, loop: Loop, checks: RunChecks, checkpoint: Check
             _refuse(checkpoint, changes.training)
             _refuse_other_scores(checkpoint, of_scores)
             checks.check_repeatable(None if finished else checkpoint)
-        elif finished and changes.training:
-            _refuse_finished(checkpoint, changes.training)
+        if finished and (unused := changes.training + [each for each in to_come if each.key.endswith("samples")]):
+            _refuse_finished(checkpoint, unused)
     except DrawbarError:
         backup.restore()
         raise
@@ -120,9 +132,7 @@ def _resume(assembly: Assembly, loop: Loop, checks: RunChecks, checkpoint: Check
         for parameter, values in edits.items():
             parameter.copy_(values)
     _forget_old_metrics(loop, checks, checkpoint, changes, finished)
-    if accepted := changes.training + of_scores:
-        _log.warning("Continuing from step %d with these changes:%s", checkpoint.step, _listing(accepted))
-    return accepted
+    return changes.training + of_scores + to_come
 
 
 def _forget_old_metrics(

@@ -14,6 +14,7 @@ from drawbar.base.errors import ConfigError
 from drawbar.checkpoint.format import Checkpoint
 from drawbar.components.signature import Change
 from drawbar.data.source import BoundSource
+from drawbar.jobs import skips
 from drawbar.jobs.probing.comparison import Comparison
 from drawbar.jobs.probing.layers import layer_changes, layers_of
 from drawbar.jobs.probing.probe import Probe
@@ -41,6 +42,7 @@ class RunChecks:
         loop, job, keep = built.loop, built.loop.job, assembly.training.keep_best
         self._assembly, self._signature, self._runner = assembly, built.signature, job.runner
         self._sources, self._sets = loop.loader.planner.sources, loop.evaluator.sets
+        self._checkpoints = loop.checkpoints
         self.scores_since = 0
         """The first step whose score counts for `keep_best`."""
         self.ranked_set = next((name for name in self._sets if keep and keep.metric.startswith(f"eval/{name}/")), None)
@@ -68,6 +70,11 @@ class RunChecks:
         metrics = {name: loop.evaluator.metrics[name].instance for name in ranked}
         self.probe = Probe(job, list(self._sources.values()), validation, metrics, schedules)
 
+    def begin(self, checkpoint: Checkpoint | None) -> None:
+        """Once the run's state is loaded, and before any hook. From here on each save is described."""
+        self.probe.begin(checkpoint.manifest.get("probe") if checkpoint else None)
+        self._checkpoints.describe = self.describe
+
     def describe(self) -> dict[str, Any]:
         """The entries of a checkpoint's manifest."""
         return {
@@ -75,6 +82,7 @@ class RunChecks:
             "validation": {name: each.to_json() for name, each in self._validation.items()},
             "probe": self.probe.measure(),
             "scores_since": self.scores_since,
+            "skips": skips.described(self._assembly.training),
         }
 
     def check_repeatable(self, checkpoint: Checkpoint | None) -> None:
@@ -90,7 +98,7 @@ class RunChecks:
         changes = [change for change in self._config_changes(checkpoint) if not (saved and self._may_rename(change))]
         if saved and any(change.key.startswith("model") for change in changes):
             changes += layer_changes(saved["layers"], layers_of({"model": self._runner.model}), only_torch=True)
-        return changes
+        return changes + skips.changes_to_the_past(checkpoint, self._assembly.training)
 
     def after_loading(self, checkpoint: Checkpoint, known: list[Change]) -> Changes:
         """All changes, the `known` ones included."""

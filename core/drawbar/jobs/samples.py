@@ -1,19 +1,26 @@
-"""`drawbar samples`: which samples a step trains on."""
+"""`drawbar samples`: which samples a step trains on, and which steps train on a sample."""
 
 from __future__ import annotations
 
+import itertools
 import logging
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from drawbar.assembly.builder import Assembly
 from drawbar.assembly.specs import TrainDataSpec, train_data_spec
-from drawbar.assembly.training import saved_state
+from drawbar.assembly.training import count_steps, saved_state
 from drawbar.base.errors import ConfigError
 from drawbar.checkpoint.format import Checkpoint
 from drawbar.checkpoint.store import CheckpointStore
 from drawbar.components.signature import Signature
 from drawbar.components.state import ComponentStates, without_changed
-from drawbar.data.plan import Cursor, Planner, place_of
+from drawbar.config.steps import StepSet
+from drawbar.data.plan import Cursor, Planner, Samples, place_of
+from drawbar.data.sample_keys import has_own_keys, indices_of, is_skipped, own_key
+from drawbar.data.source import BoundSource
 from drawbar.rundir.metrics_log import read_rows
 
 _MIXTURE_KEYS = ("mixer", "train_data")
@@ -27,10 +34,48 @@ def samples_of(assembly: Assembly, step: int) -> list[dict[str, Any]]:
     cursor = planner.advance(_start(assembly, spec, planner, step), step - 1)
     if cursor is None or (planned := planner.plan(cursor)) is None:
         raise ConfigError(f"has not decided on step {step} yet. It depends on how training goes until then.", "mixer")
-    sources = {source.path: source for source in planner.sources.values()}
-    rows, places = [], dict(cursor.places)
-    for path, position, index in planned[0].rows():
-        source, row = sources[path], {"step": step, "source": sources[path].name, "position": position}
+    return list(_rows(assembly, planner, cursor, planned[0]))
+
+
+def steps_of(assembly: Assembly, key: str) -> Iterator[dict[str, Any]]:
+    """The rows of `samples_of` that have this key, in all steps of the budget."""
+    spec, training, store = train_data_spec(assembly.spec), assembly.training, CheckpointStore(assembly.save_dir)
+    planner = assembly.build_planner(spec)
+    wanted = {source.path: list(_find(source, key)) for source in planner.sources.values() if not source.iterable}
+    if not any(wanted.values()):
+        streams = " Those of an iterable source cannot be looked up." if len(wanted) < len(planner.sources) else ""
+        raise ConfigError(f"no training sample has the key '{key}'.{streams}", "--key")
+    if not (budget := count_steps(training, assembly.start_mesh(), planner, store.newest_committed)):
+        raise ConfigError("is required to know the run's steps, or else num_epochs", "training.num_train_steps")
+    changes = [
+        row["step"] for row in read_rows(assembly.save_dir / "changes.jsonl") if row["key"].startswith(_ORDER_KEYS)
+    ]
+    if (first := max(changes, default=1)) > 1:
+        _log.warning("The run's data changed at step %d. Earlier steps are left out.", first)
+    cursor = planner.advance(_start(assembly, spec, planner, first), first - 1)
+    while cursor is not None and cursor.step < budget and (planned := planner.plan(cursor)):
+        samples, after = planned
+        hits = [(np.asarray(samples.paths) == path) & np.isin(samples.indices, each) for path, each in wanted.items()]
+        if (is_wanted := np.logical_or.reduce(hits)).any():
+            rows = itertools.compress(_rows(assembly, planner, cursor, samples), is_wanted)
+            yield from (row if str(row["key"]) == key else row | {"key": key} for row in rows)
+        cursor = after
+    if cursor is None or cursor.step < budget:
+        _log.warning("The mixer has not decided on the steps after %d yet.", cursor.step if cursor else first - 1)
+
+
+def _find(source: BoundSource, key: str) -> Iterable[int]:
+    if (found := indices_of(source, {key})) or not has_own_keys(source):
+        return found
+    return [index for index in range(source.length or 0) if own_key(source, index) == key]
+
+
+def _rows(assembly: Assembly, planner: Planner, cursor: Cursor, samples: Samples) -> Iterator[dict[str, Any]]:
+    """Those of the step after `cursor`."""
+    sources, places = {source.path: source for source in planner.sources.values()}, dict(cursor.places)
+    is_skipped_step = cursor.step + 1 in StepSet(assembly.training.skip_steps)
+    for path, position, index in samples.rows():
+        source, row = sources[path], {"step": cursor.step + 1, "source": sources[path].name, "position": position}
         epoch = position // (source.length or 1)
         if source.sampler is not None:
             epoch = (place := place_of(source, cursor.consumed, places)).epoch
@@ -38,8 +83,9 @@ def samples_of(assembly: Assembly, step: int) -> list[dict[str, Any]]:
                 places[source.name] = source.sampler.take(place, 1)[1]
         if not source.iterable:
             row |= {"epoch": epoch, "index": index, "key": source.key(index)}
-        rows.append(row)
-    return rows
+        dropped = is_skipped(source, index)
+        dropped |= source.keys_in_samples and not source.iterable and own_key(source, index) in source.skipped_keys
+        yield row | {"skipped": True} if is_skipped_step or dropped else row
 
 
 def _start(assembly: Assembly, spec: TrainDataSpec, planner: Planner, step: int) -> Cursor:

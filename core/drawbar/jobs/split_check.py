@@ -40,16 +40,19 @@ def check_before_first_step(loop: Loop) -> None:
 
 def _refusals(loop: Loop) -> dict[str, Exception]:
     job, mesh = loop.job, loop.job.runner.mesh
-    accumulation = job.config.training.gradient_accumulation
+    accumulation, fixed = job.config.training.gradient_accumulation, job.config.training.micro_batch_size
     paths = [
         path
         for path, loss in job.runner.losses.items()
         if not (getattr(loss, "couples_samples", False) or getattr(loss, "per_micro_batch", False))
     ]
-    if accumulation * mesh.data_size == 1 or not paths or loop.loader.first_samples is None:
+    if not paths or loop.loader.kept_samples is None:
         return {}
-    samples, given = loop.loader.first_samples
-    micro_batch = math.ceil(len(samples) / (accumulation * mesh.data_size))
+    samples, given = loop.loader.kept_samples
+    sizes = [len(samples), *loop.loader.planner.batch_sizes.sizes[1:]]
+    if (max(sizes) <= fixed) if fixed else (accumulation * mesh.data_size == 1):
+        return {}
+    micro_batch = min(fixed or math.ceil(len(samples) / (accumulation * mesh.data_size)), len(samples))
     # A power of two keeps neighbours together, such as a pair of answers. Two groups fit a micro-batch of 4 or more.
     group = min(2 ** max(micro_batch.bit_length() - 2, 1), micro_batch, _MAX_GROUP)
     try:
@@ -61,8 +64,8 @@ def _refusals(loop: Loop) -> dict[str, Exception]:
         size = 0
     if mesh.backend.agree([size < 2])[0]:
         return {}
-    is_even = micro_batch == 1 or len(samples) % (accumulation * mesh.data_size) == 0
-    may_gather = accumulation == 1 or loop.updater.joins_micro_batches
+    is_even = micro_batch == 1 or all(size % (fixed or accumulation * mesh.data_size) == 0 for size in sizes)
+    may_gather = (accumulation == 1 and not fixed) or loop.updater.joins_micro_batches
     refusals: dict[str, Exception] = {}
     for path in paths:
         for training in (False, True):  # some models give their loss only in train mode

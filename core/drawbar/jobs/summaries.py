@@ -41,14 +41,17 @@ def opening(assembly: Assembly, loop: Loop) -> Lines:
     planner = loop.loader.planner
     for name, source in planner.sources.items():
         items = source.sampler.first.items if source.sampler else source.length or 0
-        steps = counted(max(round(items / planner.items_per_step(source)), 1), "step")
+        steps = counted(max(round(items / source.items_per_step(training.largest_batch_size)), 1), "step")
         yield f"train {name}", f"{_samples(source)}, {steps} an epoch" if source.length else _samples(source)
     for name, (data, _) in loop.evaluator.sets.items():
         yield f"validation {name}", _samples(data) if isinstance(data, BoundSource) else name_of(data)
-    sizes = [size for each in planner.sources.values() for size in _own_sizes(each) or [planner.batch_size]]
+    sizes = [size for each in planner.sources.values() for size in _own_sizes(each) or planner.batch_sizes.sizes]
     budget = f"{counted(loop.job.total_steps or 0, 'step')} of {_size_range(sizes)}"
-    parts_of_step = training.gradient_accumulation
-    yield "budget", f"{budget} in {parts_of_step} micro-batches" if parts_of_step > 1 else budget
+    if training.micro_batch_size:
+        budget += f" in micro-batches of {training.micro_batch_size:,}"
+    elif training.gradient_accumulation > 1:
+        budget += f" in {training.gradient_accumulation} micro-batches"
+    yield "budget", budget
     yield "device", ", ".join(_hardware(assembly, loop))
     if spec.callbacks:
         yield "callbacks", ", ".join(each.path.removeprefix("callbacks.") for each in spec.callbacks)
@@ -78,6 +81,10 @@ def _hardware(assembly: Assembly, loop: Loop) -> Iterator[str]:
     yield from (_name(getattr(assembly.spec, key)) for key in ("backend", "precision") if getattr(assembly.config, key))
     if training.compile:
         yield "compiled"
+    if training.deterministic:
+        yield "deterministic"
+    if training.threads or training.sums_in_order:
+        yield counted(torch.get_num_threads(), "thread")
     if training.num_workers:
         yield f"{training.num_workers} workers"
 

@@ -11,6 +11,7 @@ import attrs
 from torch import nn
 
 from drawbar.assembly.builder import Assembly
+from drawbar.assembly.torch_settings import torch_settings
 from drawbar.base.errors import ConfigError
 from drawbar.base.secret_text import hide_in_messages, secrets_in
 from drawbar.config.loading import load_config, structure_config
@@ -19,6 +20,7 @@ from drawbar.config.schema import Config, TrainingConfig
 from drawbar.jobs import weight_edits
 from drawbar.jobs.evaluate import evaluate
 from drawbar.jobs.fit import FitResult, fit
+from drawbar.jobs.past.replay import Around, ReplayResult, replay
 from drawbar.jobs.predict import PredictResult, predict
 from drawbar.jobs.python_errors import for_python
 
@@ -64,7 +66,7 @@ class Trainer:
     @property
     def model(self) -> nn.Module:
         """The plain model. It is built when first needed."""
-        with for_python():
+        with for_python(), torch_settings(self._assembly.training):
             return self._assembly.build_runner(self._assembly.start_mesh()).model
 
     def fit(self, *, stop_after: int | None = None, accept_changes: bool = False) -> FitResult:
@@ -112,6 +114,17 @@ class Trainer:
         with self._job(set_argument="source"):
             return predict(self._assembly, _text(checkpoint), weights, source, accept_changes)
 
+    def replay(self, step: int, *, around: Around | None = None) -> ReplayResult:
+        """Do a past step of the run in `save_dir` again, in this process and with the settings that it had.
+
+        Nothing is written. `around` is given a `Replay`, and returns a context manager that surrounds the step's passes
+        and its update. A model that was given as an object is left with the weights that the replay ends with.
+        """
+        if step < 1:
+            raise ConfigError(f"must be 1 or more, got {step}", "step")
+        with self._job():
+            return replay(self._assembly, step, around)
+
     def close(self) -> None:
         """Release what the backend holds, such as a process group."""
         self._assembly.close()
@@ -126,7 +139,7 @@ class Trainer:
     def _job(self, set_argument: str = "sets") -> Iterator[None]:
         origin = self._assembly.spec.origin
         hide_in_messages(origin.secrets, origin.from_environment)
-        with for_python(set_argument), weight_edits.tracking():
+        with for_python(set_argument), weight_edits.tracking(), torch_settings(self._assembly.training):
             yield
 
 

@@ -40,6 +40,10 @@ def take_over(runner: ModelRunner, save_dir: str) -> None:
         in_use.append((runner, save_dir))
 
 
+def has_been_in_a_job(runner: ModelRunner) -> bool:
+    return runner.has_trained or runner in filled or runner.model in _left
+
+
 def edited(runner: ModelRunner, save_dir: str) -> dict[str, Tensor]:
     """The parameters that differ from how the last job of this run left them. All ranks must call this."""
     folder, before = _left.get(runner.model, ("", {}))

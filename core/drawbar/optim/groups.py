@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from drawbar.base.errors import ConfigError, abridge, suggest
-from drawbar.base.naming import names_by_tensor, plain_name
+from drawbar.base.naming import names_by_tensor, plain_name, sparse_parameters
 from drawbar.base.protocols import Schedule
 from drawbar.components.spec import ComponentSpec, Resolver
 from drawbar.config.strict import structure
@@ -97,7 +97,7 @@ class OptimizerSpec:
         left = {parameter: names for parameter, names in names_by_tensor(model).items() if parameter.requires_grad}
         if not left:
             raise ConfigError("has no trainable parameters", "model")
-        sparse = {module.weight for module in model.modules() if getattr(module, "sparse", None) is True}
+        sparse = sparse_parameters(model)
         for_adamw = {p for p in _embeddings_and_head(model) if p in left and stored_with.get(left[p][0]) != "Muon"}
         shared, optimizers = [], []
         for group in self._groups:

@@ -11,15 +11,23 @@ from typing import Any
 from drawbar.base import lock
 from drawbar.base.deletion import delete_file
 from drawbar.base.errors import ConfigError, DrawbarError, abridge
-from drawbar.base.storage import Location
+from drawbar.base.storage import Location, read_record
 from drawbar.comm.mesh import Mesh
 from drawbar.rundir import ownership
 from drawbar.rundir.artifact_files import ArtifactFiles
 from drawbar.rundir.artifact_index import ArtifactIndex
+from drawbar.rundir.fork_record import rows_of_parent
 from drawbar.rundir.metrics_log import MetricsLog
 from drawbar.rundir.mirror import Mirror
 
+_FAILED_STEP = ".failed-step"
 _VISIBLE_WITHIN_S = 10.0  # a network file system may show a new file late
+
+
+def failed_step(save_dir: Location) -> int:
+    """The step in which the run's last job raised an error, or 0."""
+    content = read_record(save_dir / _FAILED_STEP) or b""
+    return int(content) if content.isdigit() and len(content) < 20 else 0
 
 
 class RunDirectory:
@@ -58,7 +66,8 @@ class RunDirectory:
     def truncate_after(self, step: int, logged_rows: int, accepted: Sequence[Mapping[str, Any]]) -> None:
         """Remove what was logged after the checkpoint of `step`, and note the changes that apply from the next."""
         if self._mesh.rank == 0:
-            self.metrics.truncate_after(step, logged_rows)
+            self.metrics.truncate_after(step, logged_rows - rows_of_parent(self._save_dir, step, logged_rows))
+            delete_file(self._save_dir / _FAILED_STEP)
             self._index.truncate_after(step, self._mirror)
             self._changes.truncate_after(step)
             for change in accepted:
@@ -82,6 +91,12 @@ class RunDirectory:
         self.metrics.sync()
         if finished and self._mesh.rank == 0:
             self._ending.write(b"")
+
+    def note_failure(self, step: int) -> None:
+        """So that a replay knows that the run came this far."""
+        if self._mesh.rank == 0:
+            with suppress(DrawbarError, OSError):  # the store may be what failed
+                Location((self._save_dir / _FAILED_STEP).url, retry_in_s=0).write(str(step).encode())
 
     def ending_is_pending(self) -> bool:
         """Whether the run has its last checkpoint, but failed or was killed before `on_train_end` returned."""

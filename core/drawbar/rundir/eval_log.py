@@ -42,7 +42,7 @@ class EvalLog:
         if self._file.exists() and not (self._names() and ownership.begins_with(self._file, ownership.has_metrics)):
             raise ownership.foreign(self.folder, self._file.name)
 
-    def add(self, step: int, identity: str, facts: Mapping[str, str | None], row: Mapping[str, float]) -> None:
+    def add(self, step: int, identity: str, facts: Mapping[str, Any], row: Mapping[str, float]) -> None:
         results, now = self._read_all(self._names()), time.time_ns()
         earlier = [name for name in results if _identity(name) == identity]
         artifacts = {path: name for each in earlier for path, name in results[each].get("artifacts", {}).items()}
@@ -50,7 +50,7 @@ class EvalLog:
             "format": FORMAT_VERSION,
             "step": step,
             "time": now / 1e9,
-            **{key: value and redact(value) for key, value in facts.items()},
+            **{key: redact(value) if isinstance(value, str) else value for key, value in facts.items()},
             "metrics": json_safe(row),
             "artifacts": artifacts | self._artifact_index.take_new(),
         }

@@ -8,6 +8,7 @@ from typing import Any
 
 from drawbar.base.errors import ConfigError
 from drawbar.base.storage import Location, read_record
+from drawbar.rundir.fork_record import FORK, ForkRecord
 from drawbar.rundir.metrics_log import parse_row
 
 CONFIG_HEADING = "# Written by Drawbar at each start of this run.\n"
@@ -36,6 +37,11 @@ def refuse_foreign_files(save_dir: Location) -> None:
         raise foreign(save_dir, "metrics.jsonl")
     if "changes.jsonl" in names and not (is_run and begins_with(save_dir / "changes.jsonl", lambda row: "key" in row)):
         raise foreign(save_dir, "changes.jsonl")
+
+
+def refuse_foreign_fork_record(save_dir: Location) -> None:
+    if FORK in save_dir.names() and ForkRecord.read(save_dir) is None:
+        raise foreign(save_dir, FORK)
 
 
 def has_metrics(row: dict[str, Any]) -> bool:

@@ -83,4 +83,4 @@ def _bound(harness: Harness) -> tuple[Mixer, int]:
     with harness.assembly() as assembly:
         planner = assembly.build_planner(train_data_spec(assembly.spec))
     assert planner.mixer is not None
-    return planner.mixer, planner.batch_size
+    return planner.mixer, planner.batch_sizes.at(0)

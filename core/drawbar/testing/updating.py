@@ -81,7 +81,8 @@ def check_schedule(
         for side, direction in (("when asked in order", 1), ("when asked from the last step back", -1)):
             with harness.assembly() as assembly:
                 spec = train_spec(assembly.spec)
-                steps = range(count_steps(assembly, assembly.start_mesh(), assembly.build_planner(spec.data)))
+                planner = assembly.build_planner(spec.data)
+                steps = range(count_steps(assembly.training, assembly.start_mesh(), planner, lambda: None))
                 function = assembly.build(spec.optimizer.schedules(len(steps))[0])
             with drawing_nothing(rule, advice):
                 sides[side] = factors = {f"factor {step}": function(step) for step in steps[::direction]}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -13,16 +15,18 @@ from drawbar.base.loss import LossResult, Number
 
 _MAX_PENDING = 50_000
 
-Sums = dict[str, list[float]]
+Sums = dict[str, list[float | Fraction]]
 
 
 class MetricAccumulator:
     """Values on a device stay there until they are needed, and are then copied to the host together.
 
-    They are always added up one by one on the host, so the result does not depend on when they were copied.
+    They are always added up one by one on the host, so the result does not depend on when they were copied. With
+    `exact`, the sums are fractions, and so do not depend on their order either.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, exact: bool = False) -> None:
+        self._exact = exact
         self.last_weights: dict[str, float] = {}
         """The weights of the means that `compute` last returned."""
         self._sums: Sums = {}
@@ -53,11 +57,11 @@ class MetricAccumulator:
 
     def compute(self, gather: Callable[[Any], list[Any]]) -> dict[str, float]:
         """The means over all ranks; resets. Ranks may have different names. Weightless ones are left out."""
-        everything = MetricAccumulator()
+        everything = MetricAccumulator(self._exact)
         everything.load_rank_state_dicts(gather(self.rank_state_dict()))
         self._sums = {}
-        self.last_weights = {name: weight for name, (_, weight) in everything._sums.items() if weight}
-        means = {name: total / weight for name, (total, weight) in everything._sums.items() if weight}
+        self.last_weights = {name: float(weight) for name, (_, weight) in everything._sums.items() if weight}
+        means = {name: float(total / weight) for name, (total, weight) in everything._sums.items() if weight}
         sums_of_terms = {
             name: sum(means.get(term, 0.0) for term in terms)
             for name, terms in everything._term_sums.items()
@@ -68,7 +72,7 @@ class MetricAccumulator:
     @contextmanager
     def separate(self) -> Iterator[None]:
         """Start empty inside, as for an evaluation's row, and go back to the open window afterwards."""
-        outer, self.__dict__ = self.__dict__, MetricAccumulator().__dict__
+        outer, self.__dict__ = self.__dict__, MetricAccumulator(self._exact).__dict__
         try:
             yield
         finally:
@@ -76,16 +80,20 @@ class MetricAccumulator:
 
     def rank_state_dict(self) -> dict[str, Any]:
         self._flush()
-        return {"sums": self._sums, "terms": self._term_sums}
+        if not self._exact:
+            return {"sums": self._sums, "terms": self._term_sums}
+        return {"sums": {name: list(map(str, sums)) for name, sums in self._sums.items()}, "terms": self._term_sums}
 
     def load_rank_state_dicts(self, states: Iterable[Mapping[str, Any]]) -> None:
         for state in states:
             self._term_sums.update(state["terms"])
             for name, (total, weight) in state["sums"].items():
-                self._accumulate(name, total, weight)
+                self._accumulate(name, _parsed(total), _parsed(weight))
 
-    def _accumulate(self, name: str, total: float, weight: float) -> None:
-        sums = self._sums.setdefault(name, [0.0, 0.0])
+    def _accumulate(self, name: str, total: float | Fraction, weight: float | Fraction) -> None:
+        if self._exact:
+            total, weight = (Fraction(each) if math.isfinite(each) else each for each in (total, weight))
+        sums = self._sums.setdefault(name, [Fraction(), Fraction()] if self._exact else [0.0, 0.0])
         sums[0] += total
         sums[1] += weight
 
@@ -96,6 +104,12 @@ class MetricAccumulator:
             if not unless:
                 self._accumulate(name, total, weight)
         self._pending.clear()
+
+
+def _parsed(stored: float | str) -> float | Fraction:
+    if not isinstance(stored, str):
+        return stored
+    return float(stored) if stored.endswith(("nan", "inf")) else Fraction(stored)
 
 
 def for_logging(result: LossResult) -> LossResult:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from drawbar.base.naming import BufferSlot, buffer_slots, buffers_of, model_state
 from drawbar.base.reachable import attributes_of
 from drawbar.base.tensor_bytes import bytes_of
-from drawbar.base.tree import copied
+from drawbar.base.tree import copied, to_device
 from drawbar.comm.mesh import Mesh
 
 
@@ -68,6 +68,35 @@ class Buffers:
                 self._synchronized = [self._slots[name] for name in alike if self._slots[name] in self._persistent]
         if tensors := [tensor for slot in self._synchronized if (tensor := _get(slot)) is not None]:
             self._mesh.backend.broadcast(tensors)
+
+    def take_from_rank_zero(self) -> None:
+        """As `synchronize`, and also all else that a backup holds: the other ranks have not run what changed it."""
+        self.synchronize()
+        with_extra = [each for each in self._custom if type(each).set_extra_state is not nn.Module.set_extra_state]
+        if not (self._may_resize or self._transient or with_extra):
+            return
+
+        def of_rank_zero() -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+            apart = self._persistent.difference(self._synchronized)
+            resized = {name: _get(slot) for name, slot in self._slots.items() if slot in apart}
+            has_changed = not self._persistent.issuperset(self._backed_up)
+            return resized, self.rank_state_dict() if has_changed else {}, [m.get_extra_state() for m in with_extra]
+
+        resized, transient, extra = self._mesh.on_rank_zero(of_rank_zero)
+        if self._mesh.rank:
+            for name, value in resized.items():
+                module, attribute = self._slot_named(name)
+                buffers_of(module)[attribute] = value.to(self._mesh.device)
+            if transient:
+                self.load_rank_state_dicts([transient])
+            for module, state in zip(with_extra, extra, strict=True):
+                module.set_extra_state(to_device(state, self._mesh.device))
+
+    def _slot_named(self, name: str) -> BufferSlot:
+        """Also of a buffer that this rank has not registered yet."""
+        path = max((path for path in self._roots if name.startswith(f"{path}.")), key=len)
+        owner, _, attribute = name.removeprefix(f"{path}.").rpartition(".")
+        return self._slots.get(name) or (self._roots[path].get_submodule(owner), attribute)
 
     def resized(self, root: str) -> list[str]:
         """The persistent buffers of one root that were built with another shape, or not at all."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -50,7 +51,7 @@ class CheckpointManager:
         rank_states: Mapping[str, RankStateful],
         retention: Retention,
         manifest: Mapping[str, Any],
-        before_commit: Callable[[bool], None],
+        before_commit: Callable[[bool], object],
     ) -> None:
         """`manifest` has what is the same for every save. `before_commit` is told whether the run is finished."""
         self.retention = retention
@@ -67,6 +68,7 @@ class CheckpointManager:
         self._frozen = FrozenFiles(retention.store, self._mesh)
         self._saved = self._mark()
         self._revisions: dict[int, int] = {}
+        self._interval_in_s, self._saved_at = job.config.training.checkpoint_every_in_s, time.monotonic()
 
     def begin(self) -> None:
         """Before the first step. State that cannot be stored should fail now, not at the first save."""
@@ -74,12 +76,18 @@ class CheckpointManager:
             Encoder().encode(state)
         Encoder().encode(self._optimizers.state_dict(), "optimizer")
         self._job.runner.modes.begin()
+        self._saved_at = time.monotonic()
         if not self._progress.resumed:
             self._frozen.begin(model_state(self._model))
 
     def is_saved(self) -> bool:
         """Whether the newest checkpoint holds all that has happened."""
         return self._mark() == self._saved
+
+    def is_overdue(self) -> bool:
+        """By this rank's clock. Not while a save is being written, since the next would have to wait for it."""
+        interval = self._interval_in_s
+        return interval is not None and time.monotonic() - self._saved_at >= interval and not self.saver.busy
 
     def save(self, consumed: Mapping[str, int], prune: bool = True) -> None:
         """Copy the state aside. It is written, committed and pruned after in the background."""
@@ -117,6 +125,7 @@ class CheckpointManager:
             lambda: self._before_commit(finished),
             lambda checkpoint: self.retention.prune(checkpoint, keep_all=not prune),
         )
+        self._saved_at = time.monotonic()
 
     def load(self, checkpoint: Checkpoint, changed: Sequence[str], accept_misfit: bool) -> None:
         """This only reads. `changed` are the keys in which the signature differs: what they affect starts anew."""

@@ -16,6 +16,7 @@ from drawbar.config.schema import TrainingConfig
 from drawbar.data.loader import Batch
 from drawbar.data.source import BoundSource
 from drawbar.data.waiting import ReadInterrupted
+from drawbar.train import memory
 from drawbar.train.accumulator import MetricAccumulator, number
 from drawbar.train.model_runner import MAIN_LOSS, detached
 from drawbar.train.progress import INCOMPLETE
@@ -70,14 +71,14 @@ class Evaluator:
         return {f"eval/{label or name}/{key}": value for key, value in metrics.items()} | recorded
 
     def _on_samples(self, name: str, source: Any, should_stop: Callable[[], bool]) -> dict[str, float]:
-        training, mesh, sums = self._training, self._mesh, MetricAccumulator()
+        training, mesh, sums = self._training, self._mesh, MetricAccumulator(exact=self._training.sums_in_order)
         deadline = time.monotonic() + training.eval_timeout_in_s
         max_batches = training.num_eval_steps if training.num_eval_steps > 0 else None
         kept = dropped = unread = late = 0
         for metric in self.metrics.values():
             metric.instance.reset()
         whole = getattr(self._runner.losses[MAIN_LOSS], "couples_samples", False)
-        size = source.batch_size or training.global_batch_size
+        size = source.batch_size or training.batch_size_outside_training
         batches = self._job.fetcher.one_pass(source, size, max_batches, accumulate=not whole, received=should_stop)
         for done, batch in enumerate(batches):
             stop, late = mesh.backend.agree([should_stop(), done > 0 and time.monotonic() > deadline])
@@ -86,7 +87,9 @@ class Evaluator:
             if late:
                 _log.warning("Evaluating '%s' passed training.eval_timeout_in_s. Its metrics are incomplete.", name)
                 break
-            self._update(name, batch, sums)
+            key = f"{source.path}.global_batch_size" if source.batch_size else "training.eval_batch_size"
+            with memory.advising(key, size, batch, training):
+                self._update(name, batch, sums)
             kept += sum(part.size for part in batch.parts)
             dropped += sum(len(part.dropped) for part in batch.parts)
             unread += sum(len(part.unread) for part in batch.parts)
@@ -112,6 +115,7 @@ class Evaluator:
             if part.data is None:
                 continue
             data = job.fetcher.on_device(part)
+            self._runner.seed_micro_batch("evaluation", name, *part.kept.positions[:1].tolist())
             _, result = self._runner.run_loss(MAIN_LOSS, data, part.size, job.progress.step, False, name)
             if part.size:
                 result = detached(result)

@@ -53,10 +53,13 @@ class Generators:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         with self.preserved():
-            for path, generator in self._own.items():
-                _seed(generator, rng.derive_seed(seed, path))
-            rng.seed_all(seed, self._device)
+            self.seed(seed)
             yield
+
+    def seed(self, seed: int) -> None:
+        for path, generator in self._own.items():
+            _seed(generator, rng.derive_seed(seed, path))
+        rng.seed_all(seed, self._device)
 
     def rank_state_dict(self) -> dict[str, Any]:
         self.find()

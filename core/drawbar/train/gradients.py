@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -17,23 +17,26 @@ from drawbar.train.scalars import StepScalars
 class Gradients:
     def __init__(self, parameters: Sequence[Tensor], backend: Backend, scalars: StepScalars) -> None:
         self._backend, self._scalars = backend, scalars
-        self._sharded = any(map(backend.shard_of, parameters))
+        self.sharded = any(map(backend.shard_of, parameters))
         doubles = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
         # On the CPU, a plain number would be converted anew for each gradient. This tensor is set through its array.
         self._factor_array = np.ones((), np.float64 if doubles else np.float32)
         self._factor = torch.from_numpy(self._factor_array)
 
-    def all_reduce(self, parameters: list[Tensor], unused: set[Tensor] | None, values: list[Number]) -> list[Number]:
-        """All-reduce `values`. In the same collective, find the parameters unused on every rank, and clear their grad.
+    def all_reduce(
+        self, parameters: list[Tensor], unused: set[Tensor] | None, rows: Mapping[int, list[Number]], order: int | None
+    ) -> list[Number]:
+        """Sum the micro-batches' loss, weight and faults, as `StepScalars.sum_over_batch` does.
 
-        `unused` are this rank's, or `None` if its loss was a constant.
+        The same collective finds the parameters unused on every rank, whose grad is cleared. `unused` are this rank's,
+        or `None` if its loss was a constant.
         """
         count = len(parameters)
         if unused is None:
             marked = list(range(count + 1))  # the last slot means "no backward pass at all"
         else:
             marked = [slot for slot, parameter in enumerate(parameters) if parameter in unused] if unused else []
-        sums, everywhere = self._scalars.all_reduce(values, count + 1, marked)
+        sums, everywhere = self._scalars.sum_over_batch(rows, 3, order, count + 1, marked)
         if count in everywhere:  # a loss that returned a constant 0 must take the same step as a computed 0
             for parameter in parameters:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -44,7 +47,7 @@ class Gradients:
 
     def scale(self, parameters: Iterable[Tensor], factor: Number) -> None:
         local = gradients_of(parameters)
-        if self._sharded:
+        if self.sharded:
             local = [shard.local if (shard := self._backend.shard_of(each)) else each for each in local]
         if not isinstance(factor, Tensor):
             self._factor_array[()], factor = factor, self._factor
@@ -67,7 +70,7 @@ class Gradients:
 
     def norm(self, tensors: list[Tensor]) -> Number:
         """The L2 norm of `tensors` together. Sharded ones take a collective."""
-        if not self._sharded:
+        if not self.sharded:
             return self._scalars.norm(tensors)
         shards = [self._backend.shard_of(tensor) for tensor in tensors]
         whole = self._scalars.norm([tensor for tensor, shard in zip(tensors, shards, strict=True) if shard is None])

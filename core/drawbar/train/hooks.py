@@ -19,7 +19,7 @@ _ARGUMENTS = {name: list(inspect.signature(f).parameters) for name, f in vars(ho
 _MARK = "drawbar_impl"
 # The other hooks fire at times that depend on intervals, resumes and the disk, so their draws must not reach training.
 _SHARE_RNG = {"on_model_built", "on_step_start", "on_batch_end", "on_before_optimizer_step", "on_step_end"}
-_SHARE_RNG |= {"on_eval_batch", "on_train_end", "on_job_end"}
+_SHARE_RNG |= {"on_gradient_norm", "on_eval_batch", "on_train_end", "on_job_end"}
 
 
 class Hooks:
@@ -108,7 +108,7 @@ def implementations_of(component: object, path: str) -> dict[str, Callable[..., 
         if (options := getattr(member, _MARK, None)) is not None:
             found[name] = method = member if is_function else getattr(component, name)
             _check_marked(method, options["specname"] or name, options["wrapper"] or options["hookwrapper"], path)
-        elif name == "on_epoch_end":  # datasets and other frameworks' callbacks often have such a method
+        elif name in ("on_epoch_end", "on_gradient_norm"):  # users' objects had such methods before they were hooks
             continue
         elif name in _ARGUMENTS and path != "model":  # a model may come from another framework, with its hooks
             raise ConfigError(f"{name} would never be called. Put @drawbar.hookimpl above it.", path)

@@ -5,7 +5,7 @@ This file is the hooks' reference. docs/hooks.md says how to implement them.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from drawbar.base.artifacts import Artifact
-    from drawbar.base.loss import LossResult
+    from drawbar.base.loss import LossResult, Number
     from drawbar.train.run import Run
 
 hookimpl = pluggy.HookimplMarker("drawbar")
@@ -49,6 +49,14 @@ def on_before_optimizer_step(run: Run) -> None:
     """Before each `step.apply`, which may still be skipped. Gradients are reduced, normalised and unscaled.
 
     They are not yet clipped, and only the groups that are about to be stepped have any.
+    """
+
+
+@hookspec
+def on_gradient_norm(run: Run, groups: Sequence[str], loss: Number, grad_norm: Number) -> None:
+    """Right before the `groups` are stepped: the place to call `run.request_skip()`.
+
+    `loss` is that of the latest backward pass, and `grad_norm` is from before clipping. Both are over all ranks.
     """
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import NamedTuple
@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from drawbar.base.errors import ConfigError, suggest
-from drawbar.data.loader import Loader
+from drawbar.data.loader import Batch, Loader
 from drawbar.data.waiting import ReadInterrupted, wait_for_reads
 from drawbar.data.workers import are_done
 from drawbar.optim.container import Optimizers
 from drawbar.train.checkpoint_manager import CheckpointManager
 from drawbar.train.evaluation import Evaluator
-from drawbar.train.progress import Timings
+from drawbar.train.progress import StepOutcome, Timings
 from drawbar.train.reporting import Reporter, warn_of
 from drawbar.train.run import Job
 from drawbar.train.signals import SignalHandler
@@ -48,6 +48,10 @@ class Loop:
     checkpoints: CheckpointManager
     signals: SignalHandler
     stop_after: int | None
+    update: Callable[[Batch], StepOutcome] = attrs.Factory(lambda loop: loop.updater, takes_self=True)
+    """Takes a step. A replay looks on here."""
+    first_save: float = 0
+    """No earlier step is saved. A replay saves none."""
 
     def run(self) -> int:
         """Train until the run is finished or interrupted. Returns the number of the signal that ended it, or 0."""
@@ -97,10 +101,10 @@ class Loop:
         batch = self.loader.next()
         data_wait = perf_counter() - start
         self.optimizers.set_rates(progress.step)
-        job.runner.begin_step()
+        job.runner.begin_step(progress.step + 1)
         if "on_step_start" in job.hooks.implemented:
             job.hooks.call("on_step_start", run=job.run)
-        progress.outcome = self.updater(batch)
+        progress.outcome = self.update(batch)
         end = perf_counter()
         progress.step, progress.rows = progress.step + 1, {}
         progress.timings = Timings(end - start, data_wait, end - began)
@@ -153,7 +157,7 @@ class Loop:
                 raise ConfigError(message, "training.keep_best.metric")
 
     def _save(self, prune: bool = True) -> None:
-        if not self.checkpoints.is_saved():
+        if not self.checkpoints.is_saved() and self.job.progress.step >= self.first_save:
             self.loader.reduce_drops(self.job.runner.mesh.gather_data)
             self.checkpoints.save(self.loader.cursor.consumed, prune)
 
@@ -175,7 +179,8 @@ class Loop:
     def _synchronize(self) -> _Flags:
         """Agree with the other ranks on signals and requests, and act on those that need no save."""
         job, requests, saver = self.job, self.job.requests, self.checkpoints.saver
-        own = self.signals.received, requests.stop, requests.finish, requests.checkpoint, len(requests.artifacts)
+        wants_save = requests.checkpoint or self.checkpoints.is_overdue()
+        own = self.signals.received, requests.stop, requests.finish, wants_save, len(requests.artifacts)
         flags = _Flags(*job.runner.mesh.backend.agree([*own, saver.busy, not are_done(self.loader.next_reads())]))
         if flags.finish and job.progress.step:
             job.progress.cut_short_of = job.total_steps

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from drawbar.base import rng
+from drawbar.base.errors import ConfigError
 from drawbar.base.loss import LossContext, LossResult, Number
 from drawbar.base.protocols import Precision
 from drawbar.base.tree import map_leaves
 from drawbar.comm.mesh import Mesh
 from drawbar.comm.rank_consistency import require_same_modules, tensors_of
+from drawbar.config.schema import TrainingConfig
 from drawbar.train.accumulator import without_graph
 from drawbar.train.buffers import Buffers
 from drawbar.train.generators import Generators
@@ -43,14 +45,17 @@ class ModelRunner:
         frozen: Mapping[str, nn.Module],
         mesh: Mesh,
         precision: Precision,
-        compiled: bool,
+        training: TrainingConfig,
     ) -> None:
         """`losses` are by config path: "loss", and "losses.NAME"."""
         self.model, self.losses, self.frozen, self.mesh, self.precision = model, losses, frozen, mesh, precision
         self.modes = TrainModeGuard(model)
         self.shapes = ShapeHistory()
-        self._steps_begun, self._compiled = 0, compiled
-        self._objective = objective = Objective(model, losses, compiled)
+        self._steps_begun, self._training = 0, training
+        if training.micro_batch_size and any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
+            message = "cannot be combined with SyncBatchNorm, whose statistics would depend on the number of ranks"
+            raise ConfigError(message, "training.micro_batch_size")
+        self._objective = objective = Objective(model, losses, training.compile)
         if mesh.world_size > 1:
             require_same_modules(mesh, model, frozen)
             mesh.backend.broadcast([tensor for module in frozen.values() for tensor in tensors_of(module)])
@@ -67,18 +72,27 @@ class ModelRunner:
     def has_trained(self) -> bool:
         return self._steps_begun > 0
 
-    def begin_step(self) -> None:
+    def begin_step(self, number: int) -> None:
         if self._steps_begun == 1:  # the first step has shown what the modules create and change as they run
             self.buffers.find_changes()
             self.generators.find()
         self._steps_begun += 1
         self.modes.check()
+        if self._training.micro_batch_size:  # what hooks and optimizers draw is then the same on all ranks
+            self.generators.seed(rng.derive_seed(self._training.seed, "step", number))
+
+    def seed_micro_batch(self, *identity: int | str) -> None:
+        """With `micro_batch_size`, a micro-batch's noise depends on nothing but the config and its `identity`."""
+        if self._training.micro_batch_size:
+            self.generators.seed(rng.derive_seed(self._training.seed, "micro-batch", *identity))
 
     def context(
         self, size: int, step: int, training: bool, source: str | None, all_gather: Callable[..., Tensor] | None = None
     ) -> LossContext:
         """`size` is 0 for a dummy batch."""
-        all_gather = all_gather or functools.partial(self.mesh.all_gather_rows, dummy=not size)
+        if all_gather is None:  # with `micro_batch_size`, what the other ranks run at this moment must not matter
+            alone = self._training.micro_batch_size is not None
+            all_gather = _own_rows if alone else functools.partial(self.mesh.all_gather_rows, dummy=not size)
         return LossContext(step=step, training=training, source=source, frozen=self.frozen, all_gather=all_gather)
 
     def run_loss(
@@ -95,7 +109,9 @@ class ModelRunner:
         With `probing`, the batch does not count for the choice of a compiled graph.
         """
         given = self.context(size, *context) if path in self._objective.wants_context else None
-        dynamic = self._compiled and not probing and self.shapes.has_varied(f"{path} {self.model.training}", data)
+        dynamic = False
+        if self._training.compile and not probing:  # which shapes a rank has seen depends on the number of ranks
+            dynamic = self._training.sums_in_order or self.shapes.has_varied(f"{path} {self.model.training}", data)
         if self._has_cudnn_dropout:  # cuDNN has a generator of its own, which it seeds anew when torch's is set
             torch.cuda.set_rng_state(torch.cuda.get_rng_state(self.mesh.device), self.mesh.device)
         with self.precision.autocast(self.mesh.device):
@@ -123,6 +139,10 @@ class ModelRunner:
             finally:
                 for weight, values in rescaled.items():
                     weight.copy_(values)
+
+
+def _own_rows(rows: Tensor) -> Tensor:
+    return rows
 
 
 def detached(result: LossResult) -> LossResult:

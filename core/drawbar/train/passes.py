@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from drawbar.base.errors import ConfigError
 from drawbar.base.loss import LossResult, Number, nonzero
 from drawbar.base.tree import copied
+from drawbar.train import memory
 from drawbar.train.buffers import Backup
 from drawbar.train.generators import Snapshot
 from drawbar.train.run import Job
@@ -39,14 +40,25 @@ class MicroBatch:
         return self.total
 
 
+class StepData(NamedTuple):
+    """This rank's micro-batches of a step."""
+
+    parts: list[tuple[Any, int, int]]
+    """The data, the size and the number of each."""
+    shares: list[range] | None
+    """With `micro_batch_size`, the numbers of each rank's. Otherwise every rank numbers its own from 0."""
+    order: int | None
+    """The count of all ranks' micro-batches, if sums over them are taken in a fixed order."""
+
+
 class Passes:
-    def __init__(self, job: Job, scalars: StepScalars, path: str, parts: list[tuple[Any, int]], once: bool) -> None:
-        """`parts` are the data and size of each micro-batch. With `once`, nothing is kept for a replay."""
-        self.path, self._job, self._runner, self._parts, self._once = path, job, job.runner, parts, once
+    def __init__(self, job: Job, scalars: StepScalars, path: str, data: StepData, once: bool) -> None:
+        """With `once`, nothing is kept for a replay."""
+        self.path, self._job, self._runner, self._data, self._once = path, job, job.runner, data, once
         self._weights_of = getattr(job.runner.losses[path], "term_weights", None)
         self.term_weight: Number = 0.0
         """The sum of all terms' weights."""
-        self._terms = self._sum_term_weights(scalars) if self._weights_of and parts else None
+        self._terms = self._sum_term_weights(scalars) if self._weights_of and data.parts else None
         self._rng_states: list[Snapshot] = []
         self._buffers: Backup | None = None
         self._has_run = False
@@ -57,13 +69,15 @@ class Passes:
 
     def run(self, function: Callable[[MicroBatch], T], sync: bool | None) -> list[T]:
         """With `sync`, the backend reduces gradients in the last micro-batch. `None` is for a pass without a graph."""
-        if not self._has_run:
-            self._buffers, self._has_run = None if self._once else self._runner.buffers.backup(complete=True), True
-            return self._run(function, sync, replay=False)
+        replay, self._has_run, fixed = self._has_run, True, self._data.shares is not None
+        if not replay and (fixed or not self._once):
+            self._buffers = self._runner.buffers.backup(complete=True)
+        if not replay:
+            return self._run_apart(function, sync, replay) if fixed else self._run_in_turn(function, sync, replay)
         with self._leaving_no_trace():
             if self._buffers:
                 self._buffers.restore()
-            return self._run(function, sync, replay=True)
+            return self._run_apart(function, sync, replay) if fixed else self._run_in_turn(function, sync, replay)
 
     def run_loss(self, batch: MicroBatch, all_gather: AllGather | None) -> tuple[Tensor, LossResult]:
         context = self._job.progress.step, True, self._job.fetcher.source, all_gather
@@ -73,25 +87,53 @@ class Passes:
             raise ConfigError(message, self.path)
         return total, result
 
-    def _run(self, function: Callable[[MicroBatch], T], sync: bool | None, replay: bool) -> list[T]:
-        mesh, returned = self._runner.mesh, []
-        for index, (data, size) in enumerate(self._parts):
+    def _run_in_turn(self, function: Callable[[MicroBatch], T], sync: bool | None, replay: bool) -> list[T]:
+        """Each micro-batch goes on from the generators and buffers that the one before left."""
+        returned = []
+        for index in range(len(self._data.parts)):
             if replay:
                 self._runner.generators.restore(self._rng_states[index])
             elif not self._once:
                 self._rng_states.append(self._runner.generators.snapshot())
-            batch = MicroBatch(self, index, data if self._once else copied(data), size)  # a loss may work in place
-            accumulates = sync is False or (sync and index + 1 < len(self._parts))
+            returned.append(self._run_one(function, index, sync))
+        return returned
+
+    def _run_apart(self, function: Callable[[MicroBatch], T], sync: bool | None, replay: bool) -> list[T]:
+        """Each micro-batch has its own seed and starts from the pass's buffers. Those of number 0 are kept."""
+        runner, parts, returned, kept = self._runner, self._data.parts, [], None
+        with runner.generators.preserved():
+            for index, (_, size, number) in enumerate(parts):
+                runner.seed_micro_batch(self._job.progress.step + 1, self.path, number)
+                returned.append(self._run_one(function, index, sync))
+                is_kept = number == 0 and size and not replay
+                if self._buffers and not (is_kept and len(parts) == 1):
+                    kept = runner.buffers.backup(complete=True) if is_kept else kept
+                    self._buffers.restore()
+        if kept:
+            kept.restore()
+        if runner.mesh.world_size > 1 and not replay:
+            runner.buffers.take_from_rank_zero()
+        return returned
+
+    def _run_one(self, function: Callable[[MicroBatch], T], index: int, sync: bool | None) -> T:
+        data, size, _ = self._data.parts[index]
+        batch = MicroBatch(self, index, data if self._once else copied(data), size)  # a loss may work in place
+        accumulates = sync is False or (sync and index + 1 < len(self._data.parts))
+        try:
             if size and not accumulates:
-                returned.append(function(batch))
-                continue
+                return function(batch)
             with ExitStack() as stack:
                 if accumulates:
-                    stack.enter_context(mesh.backend.accumulating())
+                    stack.enter_context(self._runner.mesh.backend.accumulating())
                 if not size:
                     stack.enter_context(self._leaving_no_trace())
-                returned.append(function(batch))
-        return returned
+                return function(batch)
+        except RuntimeError as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            training, loss = self._job.config.training, self._runner.losses[self.path]
+            coupled = getattr(loss, "couples_samples", False) and len(self._data.parts) == 1
+            raise memory.in_training(error, training, max(1, *(n for _, n, _ in self._data.parts)), coupled) from error
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
@@ -100,9 +142,9 @@ class Passes:
 
     def _sum_term_weights(self, scalars: StepScalars) -> Mapping[str, Number]:
         assert self._weights_of is not None
-        given = [(self._weights_of(data), bool(size)) for data, size in self._parts]
+        given = [(self._weights_of(data), size, number) for data, size, number in self._data.parts]
         names = sorted(given[0][0])
-        sums = [sum(scalars.value(weights[name]) * real for weights, real in given) for name in names]
-        sums = scalars.all_reduce(sums)[0]
+        rows = {number: [scalars.value(weights[name]) for name in names] for weights, size, number in given if size}
+        sums = scalars.sum_over_batch(rows, len(names), self._data.order)[0]
         self.term_weight = sum(sums)
         return {name: nonzero(weight) for name, weight in zip(names, sums, strict=True)}

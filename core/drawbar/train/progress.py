@@ -97,4 +97,5 @@ class Requests:
     stop: bool = False
     finish: bool = False
     checkpoint: bool = False
+    skip: bool = False
     artifacts: list[Artifact] = attrs.Factory(list)

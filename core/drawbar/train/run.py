@@ -44,7 +44,9 @@ class Job:
     optimizers: Optimizers | None = None
     total_steps: int | None = None
     progress: Progress = attrs.Factory(Progress)
-    accumulator: MetricAccumulator = attrs.Factory(MetricAccumulator)
+    accumulator: MetricAccumulator = attrs.Factory(
+        lambda job: MetricAccumulator(exact=job.config.training.sums_in_order), takes_self=True
+    )
     requests: Requests = attrs.Factory(Requests)
     run: Run = attrs.Factory(lambda job: Run(job), takes_self=True)
 
@@ -242,6 +244,10 @@ class Run:
         """
         self._job.requests.stop = True
         self._job.requests.finish |= finish
+
+    def request_skip(self) -> None:
+        """In `on_gradient_norm`: leave out the update that is about to be made, on all ranks, and count a skip."""
+        self._job.requests.skip = True
 
     def request_checkpoint(self) -> None:
         """Save at the end of this step."""

@@ -7,7 +7,8 @@ waits.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -58,6 +59,31 @@ class StepScalars:
         read = sums.tolist() if self._on_host or marked else []
         everywhere = [slot for slot in marked if read[count + slot] == self._mesh.world_size]
         return read[:count] if self._on_host else list(sums[:count].unbind()), everywhere
+
+    def sum_over_batch(
+        self,
+        rows: Mapping[int, Sequence[Number]],
+        width: int,
+        count: int | None,
+        slots: int = 0,
+        marked: Sequence[int] = (),
+    ) -> tuple[list[Number], list[int]]:
+        """As `all_reduce`, of a row for each micro-batch by its number.
+
+        Given the step's `count` of micro-batches, every rank gets all rows and adds them in order.
+        """
+        if count is None:
+            return self.all_reduce(_column_sums(list(rows.values()), width), slots, marked)
+        flat = [value for row in range(count) for value in rows.get(row, [0.0] * width)]
+        flat, everywhere = self.all_reduce(flat, slots, marked)
+        return _column_sums([flat[start : start + width] for start in range(0, len(flat), width)], width), everywhere
+
+
+def _column_sums(rows: Sequence[Sequence[Number]], width: int) -> list[Number]:
+    sums: list[Number] = [0.0] * width
+    for row in rows:
+        sums = list(map(operator.add, sums, row))
+    return sums
 
 
 def reads_on_host(device: torch.device) -> bool:

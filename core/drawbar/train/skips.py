@@ -26,7 +26,7 @@ class SkipCounter:
         self._pending: list[tuple[int, Tensor | bool, Tensor | bool]] = []
 
     def add(self, step: int, skipped: Tensor | bool, excused: Tensor | bool) -> None:
-        if isinstance(skipped, bool):
+        if isinstance(skipped, bool) and not self._pending:
             self._count(step, skipped, skipped and bool(excused))
             return
         self._pending.append((step, skipped, excused))

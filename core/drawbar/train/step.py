@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -21,7 +21,8 @@ from drawbar.train.accumulator import for_logging, number
 from drawbar.train.buffers import Backup
 from drawbar.train.gradients import Gradients, gradients_of
 from drawbar.train.model_runner import MAIN_LOSS, detached
-from drawbar.train.passes import MicroBatch, Passes
+from drawbar.train.ordered_gradients import OrderedGradients, OrderedSums
+from drawbar.train.passes import MicroBatch, Passes, StepData
 from drawbar.train.run import Job, Run
 from drawbar.train.scalars import StepScalars, is_nonfinite
 
@@ -61,6 +62,8 @@ class StepSetup(NamedTuple):
     """Whether optimizers that honour `found_inf` may be told to skip without the host reading the flag."""
     overflows: Callable[[], Number] | None
     """Whether the scaled gradient would have overflowed, had the batch not been split."""
+    sparse: set[Tensor]
+    """The parameters whose gradients are sparse."""
     refusals: dict[str, Exception]
     """For the losses that may not be trained on."""
 
@@ -79,6 +82,7 @@ class StepRecord:
 
     passes: dict[str, BackwardPass] = attrs.Factory(dict)
     applies: list[tuple[Number, Tensor | bool]] = attrs.Factory(list)
+    skipped_on_request: bool = False
 
 
 class _NoUpdate(Exception):
@@ -91,16 +95,15 @@ class Step:
     Numbers come back as floats on the CPU, and as tensors on an accelerator, where reading one waits for the device.
     """
 
-    def __init__(
-        self, setup: StepSetup, parts: list[tuple[Any, int]], scale: Tensor | None, record: StepRecord
-    ) -> None:
-        self._setup, self._job, self._parts, self._scale, self._record = setup, setup.job, parts, scale, record
+    def __init__(self, setup: StepSetup, data: StepData, scale: Tensor | None, record: StepRecord) -> None:
+        self._setup, self._job, self._data, self._scale, self._record = setup, setup.job, data, scale, record
         self._passes: dict[str, Passes] = {}
         self._nonfinite: dict[str, Tensor | bool] = {}  # for each group that has a gradient, of the pass that gave it
         self._applied: set[str] = set()
         self._weightless: dict[str, Tensor | bool] = {}  # for each group, of all passes since its last update
         self._backup: Backup | None = None  # the buffers that a skip goes back to
         self._needs_backup = True
+        self._latest_loss: Number = 0.0
 
     @property
     def number(self) -> int:
@@ -147,6 +150,7 @@ class Step:
         for name in selection.names:
             self._weightless[name] = self._weightless[name] & weightless if name in self._weightless else weightless
         self._applied.difference_update(selection.names)
+        self._latest_loss = done.loss
         return done.loss
 
     def apply(self, groups: GroupNames = None, closure: Callable[[], Any] | None = None) -> None:
@@ -165,6 +169,8 @@ class Step:
             else:
                 norm, skipped = self._check_and_clip(selection, call_hook=True)
                 held = skipped | self._has_no_weight(selection)
+                if "on_gradient_norm" in self._job.hooks.implemented and self._skip_is_requested(selection, norm):
+                    held = held | True
                 if not (self._setup.skips_on_device and optimizers.honour_found_inf):
                     flags = int(held + 2 * skipped)  # one read from the device
                     held, skipped = flags > 0, flags > 1
@@ -172,7 +178,7 @@ class Step:
                     optimizers.step(selection, found_inf=held.float() if isinstance(held, Tensor) else None)
         if self._backup and held is not False:
             self._backup.restore(only_if=held if isinstance(held, Tensor) else None)
-        if runner.mesh.world_size > 1:
+        if runner.mesh.world_size > 1 and self._data.shares is None:
             runner.buffers.synchronize()
         for name in selection.names:
             self._weightless.pop(name, None)
@@ -191,6 +197,35 @@ class Step:
         with torch.no_grad():
             self._job.runner.run(lambda model, data: None, None)  # no backward pass will reshard the model
         return returned
+
+    def sum(
+        self, function: Callable[[MicroBatch], Sequence[Tensor | None]], like: Sequence[Tensor], loss: str = MAIN_LOSS
+    ) -> list[Tensor]:
+        """As `forward`, but it adds up what `function` returns over all micro-batches of all ranks.
+
+        That is a tensor, or `None` for zeros, for each of `like`. `training.deterministic` fixes the order of the sum.
+        """
+        shares, parts = self._data.shares, self._data.parts
+        if shares is not None and self._data.order is not None:
+            ordered = OrderedSums(self._job.runner.mesh, shares, like)
+
+            def add_in_order(batch: MicroBatch) -> None:
+                terms = function(batch)
+                if batch.size:
+                    with torch.no_grad():
+                        ordered.add(parts[batch.index][2], terms)
+
+            self.forward(add_in_order, loss)
+            return ordered.totals()
+        totals = [torch.zeros_like(each) for each in like]
+
+        def add(batch: MicroBatch) -> None:
+            for total, term in zip(totals, function(batch), strict=True):
+                if batch.size and term is not None:
+                    total += term.detach()
+
+        self.forward(add, loss)
+        return [self.all_reduce(total) for total in totals]
 
     def norm(self, tensors: Iterable[Tensor]) -> Number:
         """The L2 norm of tensors that are laid out like parameters, such as gradients, over all of their shards."""
@@ -216,7 +251,7 @@ class Step:
         if self._needs_backup:
             self._backup, self._needs_backup = runner.buffers.backup(), False
         if path not in self._passes:
-            self._passes[path] = Passes(self._job, setup.scalars, path, self._parts, setup.single_pass)
+            self._passes[path] = Passes(self._job, setup.scalars, path, self._data, setup.single_pass)
         return self._passes[path]
 
     def _backward(
@@ -225,13 +260,15 @@ class Step:
         """Leave the whole batch's gradient. Also say whether anything is not finite, and whether it has no weight."""
         job, scalars, gradients, scale = self._job, self._setup.scalars, self._setup.gradients, self._scale
         mesh, is_first = job.runner.mesh, passes.path not in self._record.passes
-        total: Number = 0.0
-        weight: Number = 0.0
+        (parts, shares, order), ordered = self._data, None
+        if shares is not None and order is not None and not gradients.sharded:
+            ordered = OrderedGradients(mesh, shares, selection.parameters, self._setup.sparse)
+        rows: dict[int, list[Number]] = {}  # the loss, the weight and the faults of each micro-batch
         unused: set[Tensor] | None = None
         results: list[LossResult] = []
 
         def run(batch: MicroBatch) -> None:
-            nonlocal total, weight, unused
+            nonlocal unused
             objective, result = forward(batch), batch.result
             if result is None or batch.total is None:
                 raise ConfigError(
@@ -241,25 +278,33 @@ class Step:
                 _require_no_weight(result, selection, passes.path)
             factor = scale if batch.size else 0.0
             unreached = mesh.backend.backward(objective if factor is None else objective * factor)
+            if ordered:
+                ordered.take(parts[batch.index][2] if batch.size else None)
             if not batch.size:
                 return
             if objective.requires_grad:
                 unused = set(unreached) if unused is None else unused.intersection(unreached)
-            total, weight = total + scalars.value(batch.total), weight + scalars.value(result.weight)
+            rows[parts[batch.index][2]] = [scalars.value(batch.total), scalars.value(result.weight), 0.0]
             results.append(for_logging(result))
             if is_first and "on_batch_end" in job.hooks.implemented:
-                job.hooks.call("on_batch_end", run=job.run, batch=self._parts[batch.index][0], result=detached(result))
+                job.hooks.call("on_batch_end", run=job.run, batch=parts[batch.index][0], result=detached(result))
 
-        passes.run(run, sync=True)
+        passes.run(run, sync=ordered is None)
+        if ordered:
+            ordered.finish()
+            unused = None if unused is None else ordered.unused
         faults: Number = self._backup.became_nonfinite() if self._backup else 0
         if self._setup.overflows:
             faults = faults + self._setup.overflows()
-        total, weight, faults = gradients.all_reduce(selection.parameters, unused, [total, weight, faults])
+        rows.setdefault(next(iter(rows), 0), [0.0, 0.0, 0.0])[2] = faults
+        total, weight, faults = gradients.all_reduce(selection.parameters, unused, rows, order)
         weightless = (passes.term_weight if passes.has_terms else weight) == 0
         weight = 1.0 if passes.has_terms else weight  # terms were divided by their own weights
         if isinstance(weight, float) and -math.inf < weight < 0:
             raise ConfigError(f"gave the weight {weight:g}, but a weight cannot be negative", passes.path)
-        factor = mesh.data_size / nonzero(weight)  # backends average over ranks, and the loss was a sum
+        factor = (1 if ordered else mesh.data_size) / nonzero(
+            weight
+        )  # backends average over ranks, and the loss was a sum
         gradients.scale(selection.parameters, factor if scale is None else factor / scalars.value(scale))
         done = BackwardPass(total / nonzero(weight), weight, results)
         self._record.passes.setdefault(passes.path, done)
@@ -267,6 +312,14 @@ class Step:
 
     def _has_no_weight(self, selection: Selection) -> Tensor | bool:
         return functools.reduce(operator.and_, [self._weightless.get(name, False) for name in selection.names])
+
+    def _skip_is_requested(self, selection: Selection, norm: Number) -> bool:
+        job = self._job
+        job.requests.skip = False
+        job.hooks.call("on_gradient_norm", run=job.run, groups=selection.names, loss=self._latest_loss, grad_norm=norm)
+        requested = bool(job.runner.mesh.backend.agree([job.requests.skip])[0])
+        self._record.skipped_on_request |= requested
+        return requested
 
     def _check_and_clip(self, selection: Selection, call_hook: bool) -> tuple[Number, Tensor | bool]:
         """The gradient's norm before clipping, and whether to skip."""
@@ -295,6 +348,9 @@ class Step:
             norms.append(norm)
             if skipped | self._has_no_weight(selection):
                 raise _NoUpdate(bool(skipped))
+            is_watched = len(norms) == 1 and "on_gradient_norm" in self._job.hooks.implemented
+            if is_watched and self._skip_is_requested(selection, norm):
+                raise _NoUpdate(False)
             return loss
 
         try:

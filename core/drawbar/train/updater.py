@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from drawbar.base.errors import ConfigError
 from drawbar.base.loss import Number
+from drawbar.base.naming import sparse_parameters
 from drawbar.base.protocols import LossScaler
 from drawbar.data.loader import Batch
 from drawbar.optim.container import Optimizers
+from drawbar.train import memory
 from drawbar.train.gradients import Gradients
 from drawbar.train.model_runner import MAIN_LOSS
+from drawbar.train.passes import StepData
 from drawbar.train.progress import StepOutcome
 from drawbar.train.run import Job
 from drawbar.train.scalars import StepScalars
@@ -38,6 +41,7 @@ class Updater:
             single_pass=getattr(rule, "single_pass", False),
             skips_on_device=fused_adam_can_skip(mesh.device) and not stops,
             overflows=_overflow_check(job, gradients, getattr(scaler, "max_gradient", None)),
+            sparse=sparse_parameters(job.runner.model),
             refusals={},
         )
         self.joins_micro_batches: bool = getattr(rule, "joins_micro_batches", False)
@@ -47,21 +51,42 @@ class Updater:
 
     def __call__(self, batch: Batch) -> StepOutcome:
         job, record, optimizers = self._job, StepRecord(), self._setup.optimizers
+        if not batch.parts:  # it is in `skip_steps`
+            self.skips.add(job.progress.step + 1, True, excused=True)
+            return StepOutcome(0.0, 0.0, 0.0, True)
         if not self._has_begun:
             self._begin()
         optimizers.set_mode(training=True)
         optimizers.zero_grad()
-        parts = [(job.fetcher.on_device(part), part.size) for part in batch.parts if part.data is not None]
-        self._rule(Step(self._setup, parts, self._scaler.scale() if self._scaler else None, record))
+        try:
+            self._rule(Step(self._setup, self._data_of(batch), self._scaler.scale() if self._scaler else None, record))
+        except RuntimeError as error:
+            if memory.is_out_of_memory(error):
+                raise memory.OutOfMemoryError(
+                    error, "in the update, whatever the batch", memory.SMALLER_MODEL
+                ) from error
+            raise
 
         first = next(iter(record.passes.values()), _NO_PASS)
         norm, skipped = record.applies[0] if record.applies else (0.0, False)
         for _, later in record.applies[1:]:
             skipped = skipped | later
-        self._log(record, first, skipped, batch.source)
         excused = self._update_scale(self._scaler, record, first, skipped) if self._scaler else False
+        if record.skipped_on_request:
+            skipped, excused = True, bool(excused or not skipped)
+        self._log(record, first, skipped, batch.source)
         self.skips.add(job.progress.step + 1, skipped, excused)
         return StepOutcome(first.loss, first.weight, norm, skipped)
+
+    def _data_of(self, batch: Batch) -> StepData:
+        job, shares = self._job, batch.shares
+        first = 0 if shares is None else shares[job.runner.mesh.data_rank].start
+        parts = [
+            (job.fetcher.on_device(part), part.size, number)
+            for number, part in enumerate(batch.parts, first)
+            if part.data is not None
+        ]
+        return StepData(parts, shares, shares[-1].stop if shares and job.config.training.deterministic else None)
 
     def _begin(self) -> None:
         self._has_begun, runner = True, self._job.runner
@@ -98,14 +123,16 @@ class Updater:
 
 def _overflow_check(job: Job, gradients: Gradients, limit: float | None) -> Callable[[], Number] | None:
     """Micro-batches add up in float32, where the whole batch's gradient would have been computed in the narrow type."""
-    ranks = job.runner.mesh.data_size
-    if limit is None or ranks * job.config.training.gradient_accumulation == 1:
+    training, ranks = job.config.training, job.runner.mesh.data_size
+    if limit is None or (ranks * training.gradient_accumulation == 1 and not training.micro_batch_size):
         return None
+    if not training.sums_in_order or gradients.sharded:
+        limit /= ranks  # backends average over ranks
     # Autocast narrows the layers that multiply matrices, and neither embeddings nor norms.
     layers = [each for each in job.runner.model.modules() if not isinstance(each, nn.Embedding | nn.EmbeddingBag)]
     owned = [list(layer.parameters(recurse=False)) for layer in layers]
     narrow = [parameter for own in owned if any(each.dim() > 1 for each in own) for parameter in own]
-    return lambda: gradients.exceed(narrow, limit / ranks)  # backends average over ranks
+    return lambda: gradients.exceed(narrow, limit)
 
 
 def _refuse_running_statistics(model: nn.Module, optimizer: str) -> None:

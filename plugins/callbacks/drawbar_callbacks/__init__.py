@@ -10,6 +10,7 @@ from drawbar_callbacks.manual_gc import ManualGC
 from drawbar_callbacks.profiler import Profiler
 from drawbar_callbacks.speed import Speed
 from drawbar_callbacks.spike_report import SpikeReport
+from drawbar_callbacks.spike_skip import SpikeSkip
 from drawbar_callbacks.stopping import EarlyStop, TimeLimit
 from drawbar_callbacks.watchdog import Watchdog
 
@@ -25,6 +26,7 @@ __all__ = [
     "Profiler",
     "Speed",
     "SpikeReport",
+    "SpikeSkip",
     "TimeLimit",
     "Watchdog",
 ]

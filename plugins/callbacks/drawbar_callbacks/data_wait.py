@@ -13,6 +13,8 @@ _SUMS = ("steps", "waited", "step_time")
 class DataWait:
     """Logs the mean and the worst wait for data in seconds, for each rank and over all, and the slowest rank."""
 
+    only_observes = True
+
     def __init__(self) -> None:
         self._totals = _merged([])
 

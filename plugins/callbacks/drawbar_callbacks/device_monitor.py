@@ -18,6 +18,8 @@ _POWER_UNITS_PER_W = 1 if torch.version.hip else 1000  # torch passes on the dri
 class DeviceMonitor:
     """At each logging step, logs memory with the workers', and a GPU's memory, load, power and temperature."""
 
+    only_observes = True
+
     def __init__(self) -> None:
         self._unreadable: set[str] = set()
 

@@ -27,6 +27,8 @@ class Heartbeat:
     `every_in_s` seconds, in the background, and a failed write never stops the run.
     """
 
+    only_observes = True
+
     path: str | None = attrs.field(default=None, converter=attrs.converters.optional(os.fsdecode))
     every_in_s: float = 30.0
 

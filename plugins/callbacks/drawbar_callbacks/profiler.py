@@ -25,6 +25,8 @@ class Profiler:
     operators. `shapes`, `memory` and `stacks` add to the trace, and slow the traced steps further.
     """
 
+    only_observes = True
+
     start_step: int = 10
     steps: int = 3
     every_n: int | None = None

@@ -22,6 +22,8 @@ class Speed:
     can do in a second.
     """
 
+    only_observes = True
+
     token_field: drawbar.Field | None = None
     padding: int | None = None
     tokens_per_sample: float | None = None

@@ -12,12 +12,10 @@ from torch import Tensor
 
 import drawbar
 from drawbar_callbacks.common import fetch, log, require_positive
+from drawbar_callbacks.outliers import check_window, is_outlier
 
 _COLUMNS = ["step", "reason", "loss", "usual_loss", "grad_norm", "source", "rank", "key"]
-_MIN_HISTORY = 20
 _MAX_STEPS_PER_REPORT = 20
-_DEVIATIONS_PER_MAD = 1.4826  # of a normal distribution
-_MIN_SPREAD = 0.01  # of the median, so that a nearly constant loss does not make every small rise a spike
 
 
 class _Step(NamedTuple):
@@ -41,8 +39,7 @@ class SpikeReport:
 
     def __attrs_post_init__(self) -> None:
         require_positive(self, "threshold")
-        if self.window < 3:
-            raise drawbar.ConfigError(f"must be 3 or more, got {self.window}", "window")
+        check_window(self.window)
         self._pending: list[_Step] = []
         self._losses: dict[str | None, deque[float]] = {}
         self._found: list[dict[str, Any]] = []
@@ -105,19 +102,13 @@ class SpikeReport:
             loss, weight, norm, skipped = (next(values) for _ in step.outcome)
             losses = self._losses.setdefault(step.source, deque(maxlen=self.window))
             usual = median(losses) if losses else None
-            spikes = not skipped and weight != 0 and usual is not None and self._is_outlier(loss, usual, losses)
+            spikes = not skipped and weight != 0 and is_outlier(loss, losses, self.threshold)
             self._spikes += spikes
             if (skipped or spikes) and len(self._found) < _MAX_STEPS_PER_REPORT:
                 facts = {"loss": loss, "usual_loss": usual, "grad_norm": norm}
                 self._found.append(self._entry(step, "skipped" if skipped else "spike") | facts)
             if weight and not skipped:
                 losses.append(loss)  # spikes too: a loss that stays high becomes the usual one
-
-    def _is_outlier(self, loss: float, usual: float, losses: Sequence[float]) -> bool:
-        least_spread = _MIN_SPREAD * abs(usual)
-        if len(losses) < min(_MIN_HISTORY, self.window) or loss - usual <= self.threshold * least_spread:
-            return False
-        return loss - usual > self.threshold * _DEVIATIONS_PER_MAD * median(abs(each - usual) for each in losses)
 
     def _entry(self, step: _Step, reason: str) -> dict[str, Any]:
         return {"step": step.step, "reason": reason, "source": step.source, "rank": self._rank, "keys": step.keys()}

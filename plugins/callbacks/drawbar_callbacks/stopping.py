@@ -126,6 +126,8 @@ class TimeLimit:
     With `over_restarts`, the limit is on the training time of all of the run's jobs, and reaching it finishes the run.
     """
 
+    only_observes = True
+
     limit_in_s: float
     over_restarts: bool = False
 

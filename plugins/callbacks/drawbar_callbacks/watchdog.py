@@ -27,6 +27,8 @@ class Watchdog:
     that a scheduler can start it again.
     """
 
+    only_observes = True
+
     timeout_in_s: float = 300.0
     abort: bool = False
 

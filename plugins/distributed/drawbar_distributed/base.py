@@ -81,6 +81,12 @@ class Distributed:
             self._anchors.append(stacked)
         return [part[:count] for part, count in zip(stacked, counts, strict=True)]
 
+    def all_to_all(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        received = rows.new_empty(sum(counts), *rows.shape[2:])
+        sent = rows.flatten(0, 1).view(torch.uint8)  # as bytes, which every backend takes
+        dist.all_to_all_single(received.view(torch.uint8), sent, list(counts), [rows.shape[1]] * self.world_size)
+        return received
+
     def agree(self, counts: Sequence[int]) -> Sequence[int]:
         maxima = torch.tensor(list(map(int, counts)), dtype=torch.int64, device="cpu")
         dist.all_reduce(maxima, dist.ReduceOp.MAX, self._group.cpu_group)

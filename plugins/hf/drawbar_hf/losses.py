@@ -57,7 +57,12 @@ class NextTokenLoss(ChecksSources):
         return dataclasses.replace(result, total=total)
 
     def _check_model(self, run: drawbar.Run) -> None:
-        if self.couples_samples and run.mode == "train" and run.config.training.gradient_accumulation > 1:
+        training = run.config.training
+        if (
+            self.couples_samples
+            and run.mode == "train"
+            and (training.gradient_accumulation > 1 or training.micro_batch_size)
+        ):
             raise drawbar.ConfigError(
                 "the model's load balancing loss is over the whole batch, so gradient accumulation would change it. "
                 "Set this to `row`, or train without accumulation.",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 import attrs
@@ -16,13 +17,19 @@ from drawbar_metrics.summarized import Summarized, ratio
 
 @attrs.define(kw_only=True, eq=False)
 class Sums(Summarized):
-    """The summary is the weighted sum of each column, and then of the weights. By default, first over second."""
+    """The summary is the weighted sum of each column, and then of the weights. By default, first over second.
+
+    Each sum is kept as several floats that add up to it exactly, so the order of the labels changes no bit.
+    """
 
     def summarize(self, columns: Tensor, weights: Tensor) -> Tensor:
-        return torch.cat([weights @ columns, weights.sum(0, keepdim=True)])
+        return _exact_sums([*(weights * columns.T), weights])
 
     def merge(self, summaries: Sequence[Tensor]) -> Tensor:
-        return torch.stack(list(summaries)).sum(0)
+        return _exact_sums(torch.cat(list(summaries)).T)
+
+    def results(self, states: Sequence[Tensor]) -> dict[str, float]:
+        return {"": self.finish(self.shared(states)[0]) if states else math.nan}
 
     def finish(self, summary: Tensor) -> float:
         return ratio(summary[0], summary[1])
@@ -41,7 +48,7 @@ class Count(Sums):
         return [labels.weights]
 
     def results(self, states: Sequence[Tensor]) -> dict[str, float]:
-        return {"": float(sum(state[0] for state in states))}
+        return {"": float(sum(state[0, 0] for state in states))}
 
     def over_tasks(self, values: Sequence[float]) -> float:
         return sum(values)
@@ -88,8 +95,8 @@ class CalibrationError(Sums):
     def summarize(self, columns: Tensor, weights: Tensor) -> Tensor:
         probabilities, targets = columns.unbind(1)
         places = (probabilities.nan_to_num() * self.bins).long().clamp(max=self.bins - 1)
-        gaps = weights.new_zeros(self.bins).index_add(0, places, weights * (probabilities - targets))
-        return torch.cat([gaps, weights.sum(0, keepdim=True)])
+        gaps = (weights * (probabilities - targets))[places.argsort()]
+        return _exact_sums([*gaps.split(places.bincount(minlength=self.bins).tolist()), weights])
 
     def finish(self, summary: Tensor) -> float:
         return ratio(summary[:-1].abs().sum(), summary[-1])
@@ -165,6 +172,19 @@ class RCE(Sums):
 
     def finish(self, summary: Tensor) -> float:
         return relative_cross_entropy(summary[0], summary[1:3])
+
+
+def _exact_sums(columns: Iterable[Tensor]) -> Tensor:
+    """[3, columns]: each rounded sum, what that leaves, and what those two leave."""
+
+    def expansion(values: list[float]) -> list[float]:
+        if not math.isfinite(rough := sum(values)):
+            return [rough, 0.0, 0.0]
+        for _ in range(3):
+            values.append(-math.fsum(values))
+        return [0.0 - each for each in values[-3:]]
+
+    return torch.tensor([expansion(column.tolist()) for column in columns], dtype=torch.float64).T.contiguous()
 
 
 def relative_cross_entropy(cross_entropy: Tensor, class_weights: Tensor) -> float:

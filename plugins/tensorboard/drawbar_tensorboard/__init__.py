@@ -19,6 +19,8 @@ _ID_FILE = ".tensorboard-id"
 class TensorBoard:
     """Writes metrics, artifacts and the config to `tensorboard/` in `save_dir`, or to the run's folder in `log_dir`."""
 
+    only_observes = True
+
     def __init__(self, log_dir: str | None = None) -> None:
         self._log_dir = log_dir
         self._files: EventFiles | None = None

@@ -27,16 +27,16 @@ class GradCache:
             raise drawbar.ConfigError(f"never calls context.all_gather, so grad_cache cannot join it. {advice}", "loss")
         caches = [_Cache(step, list(rows)) for rows in zip(*calls, strict=True)]
 
-        def cache_gradients(batch: drawbar.MicroBatch) -> None:
+        def cache_gradients(batch: drawbar.MicroBatch) -> list[Tensor | None]:
             others = [cache.others(batch).requires_grad_(cache.rows.is_floating_point()) for cache in caches]
             total, own = _run(batch, others)
             wanted = {cache: rows for cache, rows in zip(caches, others, strict=True) if rows.requires_grad}
             if not batch.size or not wanted or not total.requires_grad:
-                return
+                return [None] * len(caches)
             _refuse_chained_gathers(own, list(wanted.values()))
             gradients = torch.autograd.grad(total, list(wanted.values()), materialize_grads=True)
-            for cache, gradient in zip(wanted, gradients, strict=True):
-                cache.add_gradient(batch, gradient)
+            of_others = dict(zip(wanted, gradients, strict=True))
+            return [cache.in_row_order(batch, of_others[cache]) if cache in wanted else None for cache in caches]
 
         def with_cached_gradients(batch: drawbar.MicroBatch) -> Tensor:
             total, own = _run(batch, [cache.others(batch) for cache in caches])
@@ -46,9 +46,9 @@ class GradCache:
             return total
 
         with torch.enable_grad():
-            step.forward(cache_gradients)
-        for cache in caches:
-            cache.gradient = step.all_reduce(cache.gradient)
+            sums = step.sum(cache_gradients, like=[cache.gradient for cache in caches])
+        for cache, gradient in zip(caches, sums, strict=True):
+            cache.gradient = gradient
         step.backward(forward=with_cached_gradients)
         step.apply()
 
@@ -68,11 +68,11 @@ class _Cache:
         span = self.spans[batch.index]
         return torch.cat([self.rows[span.stop :], self.rows[: span.start]])
 
-    def add_gradient(self, batch: drawbar.MicroBatch, of_others: Tensor) -> None:
+    def in_row_order(self, batch: drawbar.MicroBatch, of_others: Tensor) -> Tensor:
+        """The gradient for `others`, as one for all rows."""
         span = self.spans[batch.index]
         after, before = of_others.split([len(self.rows) - span.stop, span.start])
-        self.gradient[span.stop :] += after
-        self.gradient[: span.start] += before
+        return torch.cat([before, torch.zeros_like(self.rows[span]), after]).to(self.gradient.dtype)
 
 
 def _rows_to_gather(batch: drawbar.MicroBatch) -> list[Tensor]:

@@ -31,6 +31,8 @@ class WandB:
     over that many log intervals. `timeout_in_s` limits the wait for the server at the start and at the end.
     """
 
+    only_observes = True
+
     project: str | None = None
     """As in `wandb.init`."""
     entity: str | None = None

@@ -102,8 +102,8 @@ class Probe:
 
     def _size(self) -> int:
         training = self.job.config.training
-        parts = training.gradient_accumulation * self.job.runner.mesh.data_size
-        return min(-(-training.global_batch_size // parts), _MAX_SIZE)
+        parts = 1 if training.micro_batch_size else training.gradient_accumulation * self.job.runner.mesh.data_size
+        return min(-(-training.largest_batch_size // parts), training.micro_batch_size or _MAX_SIZE, _MAX_SIZE)
 
     def _changed_since_begin(self, sandbox: Sandbox) -> dict[str, Any]:
         """By path, the value if it is a number. One that is not cannot be set again for a comparison."""
