@@ -1,4 +1,4 @@
-"""Measures Drawbar against its targets, and prints one table. A missed target is reported, and is no failure."""
+"""Measures Drawbar beside its peers and hand-written loops, and prints one table."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks import table
 from benchmarks.measuring import Bench, cpu_time
 
-TOPICS = ["step", "peers", "hooks", "transformer", "ranks", "saving", "startup", "flatness", "shards", "tokens"]
+TOPICS = ["step", "peers", "hooks", "transformer", "ranks", "micro_batches", "saving", "startup", "flatness", "shards", "tokens"]
 _FAILURES_SHOWN = 3
 
 

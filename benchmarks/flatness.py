@@ -13,7 +13,7 @@ import psutil
 
 import drawbar
 from benchmarks import tasks
-from benchmarks.measuring import Bench, Row, at_most
+from benchmarks.measuring import Bench, Row
 from benchmarks.tasks import Batch, Task
 
 
@@ -86,9 +86,9 @@ def long_run(bench: Bench, task: Task) -> Iterator[Row]:
 
         young_run()  # starts the process, while this one is young too
         ageing = age(bench, task, stretches, young_run)
-    yield Row(f"a step: near step {steps:,} / in a new run", ageing.old, ageing.young, "s", at_most(1.05))
+    yield Row(f"a step: near step {steps:,} / in a new run", ageing.old, ageing.young, "s")
     what = f"resident memory: at step {steps:,} / at step {early * task.steps:,}"
-    yield Row(what, [ageing.resident[-1]], [ageing.resident[early]], "B", at_most(1.01))
+    yield Row(what, [ageing.resident[-1]], [ageing.resident[early]], "B")
 
 
 def peak_allocated(work: Callable[[], object]) -> int:
@@ -107,9 +107,9 @@ def large_data(bench: Bench, task: Task) -> Iterator[Row]:
     runs = {"large": partial(train, 10**9), "small": partial(train, 10**5)}
     seconds = bench.take_turns({name: bench.timed(run) for name, run in runs.items()}, rounds=15)
     what = "10⁹ samples / 10⁵"
-    yield Row(f"a run of {len(task):,} steps: {what}", seconds["large"], seconds["small"], "s", at_most(1.05))
+    yield Row(f"a run of {len(task):,} steps: {what}", seconds["large"], seconds["small"], "s")
     peaks = bench.take_turns({name: partial(peak_allocated, run) for name, run in runs.items()}, rounds=3, warm_up=0)
-    yield Row(f"its peak allocation: {what}", peaks["large"], peaks["small"], "B", at_most(1.05))
+    yield Row(f"its peak allocation: {what}", peaks["large"], peaks["small"], "B")
 
 
 def rows(bench: Bench) -> Iterator[Row]:

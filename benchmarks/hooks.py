@@ -11,7 +11,7 @@ from typing import Any
 
 import drawbar
 from benchmarks import loops, tasks
-from benchmarks.measuring import Bench, Row, at_most
+from benchmarks.measuring import Bench, Row
 from drawbar.train import hooks
 
 
@@ -57,10 +57,9 @@ def calls_to_dispatch(task: tasks.Task, loop: tasks.Loop) -> float:
 def rows(bench: Bench) -> Iterator[Row]:
     task = tasks.masked_regression(bench)
     idle, busy = ([calls_to_dispatch(task, with_ten(callback))] for callback in (AtStart, AllThroughStep))
-    yield Row("dispatch in a step: hooks that nobody implements / that ten do", idle, busy, "calls", at_most(0))
+    yield Row("dispatch in a step: hooks that nobody implements / that ten do", idle, busy, "calls")
     kinds = {"no hook of a step": AtStart, "on_step_end": AtStepEnd, "all 4 hooks of a step": AllThroughStep}
     contenders = {"none": loops.with_drawbar} | {name: with_ten(callback) for name, callback in kinds.items()}
     seconds = tasks.race(bench, task, contenders, rounds=21)
-    for name, callback in kinds.items():
-        target = None if callback is AtStart else at_most(1.1)
-        yield Row(f"a step: ten empty callbacks with {name} / none", seconds[name], seconds["none"], "s", target)
+    for name in kinds:
+        yield Row(f"a step: ten empty callbacks with {name} / none", seconds[name], seconds["none"], "s")

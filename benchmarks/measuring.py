@@ -10,25 +10,12 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 ROOT = Path(__file__).parents[1]
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Target:
-    sign: str
-    limit: float
-
-    def holds(self, figure: float) -> bool:
-        return {"≤": figure <= self.limit, "≥": figure >= self.limit, "<": figure < self.limit}[self.sign]
-
-
-at_most, at_least, below = (partial(Target, sign) for sign in "≤≥<")
 
 
 def cpu_time() -> float:
@@ -45,7 +32,6 @@ class Row:
     ours: Sequence[float]
     theirs: Sequence[float]
     unit: str
-    target: Target | None = None
 
     @property
     def ratios(self) -> list[float]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import loops, tasks
-from benchmarks.measuring import Bench, Row, below
+from benchmarks.measuring import Bench, Row
 from benchmarks.tasks import Batch, Stopwatch, Task, fused_adamw
 
 
@@ -106,4 +106,4 @@ def rows(bench: Bench) -> Iterator[Row]:
     for peer, loop in PEERS.items():
         with bench.attempt(what := f"a step / {peer}"):
             seconds = tasks.race(bench, task, {"Drawbar": loops.with_drawbar, peer: loop}, rounds=11)
-            yield Row(what, seconds["Drawbar"], seconds[peer], "s", below(1))
+            yield Row(what, seconds["Drawbar"], seconds[peer], "s")

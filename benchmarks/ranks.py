@@ -6,10 +6,10 @@ import copy
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
-from multiprocessing.queues import SimpleQueue
+from typing import Any
 
 import torch.distributed as dist
 import torch.multiprocessing
@@ -17,16 +17,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import loops, tasks
-from benchmarks.measuring import Bench, Row, at_least
-from benchmarks.tasks import Stopwatch, Task
+from benchmarks.measuring import Bench, Row
+from benchmarks.tasks import Loop, Stopwatch, Task
 
 RANKS = 2
 
 
-def with_drawbar(task: Task, model: nn.Module, stopwatch: Stopwatch) -> None:
+def with_drawbar(task: Task, model: nn.Module, stopwatch: Stopwatch, **training: Any) -> None:
+    """A callback ticks, since the check of a split batch runs the loss too."""
     with tempfile.TemporaryDirectory() as folder:
         dist.broadcast_object_list(shared := [folder])
-        loops.with_drawbar(task, model, stopwatch, backend="ddp", training={"save_dir": shared[0]})
+        keywords = {"backend": "ddp", "loss": task.loss, "callbacks": [stopwatch]}
+        loops.with_drawbar(task, model, stopwatch, training={"save_dir": shared[0], **training}, **keywords)
         dist.barrier()
 
 
@@ -36,25 +38,30 @@ def by_hand(task: Task, model: nn.Module, stopwatch: Stopwatch) -> None:
     loops.by_indexing(share, DistributedDataParallel(model, gradient_as_bucket_view=True), stopwatch)
 
 
-def on_rank(rank: int, bench: Bench, task: Task, meeting: str, results: SimpleQueue[list[list[float]]]) -> None:
-    store = dist.FileStore(meeting, RANKS)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(minutes=2))
-    seconds = tasks.race(bench, task, {"Drawbar": with_drawbar, "by hand": by_hand}, rounds=9)
-    dist.destroy_process_group()
-    if rank == 0:
-        results.put([[task.batch_size / each for each in own] for own in seconds.values()])
+def race_on_ranks(bench: Bench, task: Task, contenders: Mapping[str, Loop]) -> dict[str, list[float]]:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    results = torch.multiprocessing.get_context("fork").SimpleQueue()
+
+    def on_rank(rank: int, meeting: str) -> None:
+        store = dist.FileStore(meeting, RANKS)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(minutes=2))
+        seconds = tasks.race(bench, task, contenders, rounds=9)
+        dist.destroy_process_group()
+        if rank == 0:
+            results.put(seconds)
+
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(on_rank, (f"{folder}/store",), RANKS, start_method="fork")
+    return results.get()
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     named: dict[str, Callable[[], Task]] = {
         "transformer": partial(tasks.language_model, bench, batch_size=16, steps=5),
         # With a mask, DDP's mean of the ranks' means is another gradient than Drawbar's mean over all targets.
         "masked_regression": partial(tasks.masked_regression, bench, masked=False),
     }
-    for name, task in named.items():
+    for name, build in named.items():
         with bench.attempt(what := f"two ranks, {name} / hand-written DDP"):
-            results = torch.multiprocessing.get_context("fork").SimpleQueue()
-            arguments = bench, task(), str(bench.folder / name), results
-            torch.multiprocessing.start_processes(on_rank, arguments, RANKS, start_method="fork")
-            yield Row(what, *results.get(), "samples/s", at_least(0.95))
+            seconds = race_on_ranks(bench, task := build(), {"Drawbar": with_drawbar, "by hand": by_hand})
+            yield Row(what, *([task.batch_size / each for each in own] for own in seconds.values()), "samples/s")

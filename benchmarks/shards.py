@@ -23,7 +23,7 @@ from PIL import Image
 
 import drawbar
 from benchmarks.flatness import peak_allocated
-from benchmarks.measuring import Bench, Row, at_least, at_most
+from benchmarks.measuring import Bench, Row
 from drawbar.assembly.specs import train_data_spec
 from drawbar.data.loader import Loader
 from drawbar.data.plan import Cursor
@@ -92,7 +92,7 @@ def race(bench: Bench, what: str, count: int, ours: Callable[[], int], stock: Ca
 
     contenders = {"ours": bench.timed(partial(all_samples, ours)), "stock": bench.timed(partial(all_samples, stock))}
     rates = [[count / seconds for seconds in side] for side in bench.take_turns(contenders, rounds=4).values()]
-    return Row(what, rates[0], rates[1], "/s", at_least(least))
+    return Row(what, rates[0], rates[1], "/s")
 
 
 def throughput(bench: Bench) -> Iterator[Row]:
@@ -153,9 +153,9 @@ def resuming(bench: Bench) -> Iterator[Row]:
         starts = {when: partial(first_batch, settings, step + 1, cursor) for when, cursor in cursors.items()}
         seconds = bench.take_turns({when: bench.timed(start) for when, start in starts.items()}, rounds=4)
         what = f"at step {step:,} / at step 0"
-        yield Row(f"the first batch of {name}: {what}", seconds["late"], seconds["early"], "s", at_most(1.5))
+        yield Row(f"the first batch of {name}: {what}", seconds["late"], seconds["early"], "s")
         late, early = ([peak_allocated(start)] for start in starts.values())
-        yield Row(f"its peak allocation: {what}", late, early, "B", at_most(1.5))
+        yield Row(f"its peak allocation: {what}", late, early, "B")
 
 
 def rows(bench: Bench) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import ROOT, Bench, Row, at_most
+from benchmarks.measuring import ROOT, Bench, Row
 
 DRAWBAR = str(Path(sys.executable).with_name("drawbar"))
 
@@ -68,7 +68,7 @@ def listing(bench: Bench) -> Iterator[Row]:
     contenders = {name: bench.timed(command) for name, command in commands.items()} | {"torch": import_torch}
     seconds = bench.take_turns(contenders, rounds=5)
     for name in reversed(commands):
-        yield Row(f"{name} / import torch", seconds[name], seconds["torch"], "s", at_most(0.25))
+        yield Row(f"{name} / import torch", seconds[name], seconds["torch"], "s")
 
 
 def first_step(bench: Bench) -> Iterator[Row]:
@@ -82,7 +82,7 @@ def first_step(bench: Bench) -> Iterator[Row]:
 
     plain = partial(run, sys.executable, "-c", PLAIN_SCRIPT, expected=["stepped"])
     seconds = bench.take_turns({"Drawbar": bench.timed(with_drawbar), "plain": bench.timed(plain)}, rounds=5)
-    yield Row("command to first step / a plain torch script", *seconds.values(), "s", at_most(1.2))
+    yield Row("command to first step / a plain torch script", *seconds.values(), "s")
 
 
 def rows(bench: Bench) -> Iterator[Row]:

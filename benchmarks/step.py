@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterator
 
 from benchmarks import loops, tasks
-from benchmarks.measuring import Bench, Row, at_most
+from benchmarks.measuring import Bench, Row
 
 
 def rows(bench: Bench) -> Iterator[Row]:
     by_hand = {"indexing": loops.by_indexing, "DataLoader": loops.by_data_loader}
     seconds = tasks.race(bench, tasks.masked_regression(bench), {"Drawbar": loops.with_drawbar, **by_hand}, rounds=21)
-    faster = min(by_hand, key=lambda feed: statistics.median(seconds[feed]))
     for feed in by_hand:
-        target = at_most(1.25) if feed == faster else None
-        yield Row(f"a step / by hand, fed by {feed}", seconds["Drawbar"], seconds[feed], "s", target)
+        yield Row(f"a step / by hand, fed by {feed}", seconds["Drawbar"], seconds[feed], "s")

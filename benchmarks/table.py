@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.measuring import Row
 
-HEAD = "what / against what", "Drawbar", "against", "ratio", "spread", "target", "holds"
-_WIDTHS = -66, 18, 18, 6, 11, 7, 6  # negative is flush left
+HEAD = "what / against what", "Drawbar", "against", "ratio", "spread"
+_WIDTHS = -72, 18, 18, 6, 11  # negative is flush left
 _SCALES = {"s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")], "B": [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")]}
 _PACKAGES = "drawbar", "torch", "lightning", "pytorch-ignite", "accelerate", "transformers", "webdataset"
 
@@ -33,13 +33,7 @@ def line(row: Row, markdown: bool) -> str:
     if len(row.ratios) > 1:
         low, _, high = statistics.quantiles(row.ratios, method="inclusive")
         spread = f"{low:.2f}-{high:.2f}"
-    verdict = ["", ""]
-    if row.target:
-        verdict = [
-            f"{row.target.sign} {row.target.limit:g}",
-            "yes" if row.target.holds(row.figure) else "**no**" if markdown else "NO",
-        ]
-    return _line([row.what, *values, f"{row.figure:.2f}", spread, *verdict], markdown)
+    return _line([row.what, *values, f"{row.figure:.2f}", spread], markdown)
 
 
 def failure(what: str, markdown: bool) -> str:

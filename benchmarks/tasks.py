@@ -94,7 +94,8 @@ class Stopwatch:
         """In the loss, it costs every contender the same, and needs no callback."""
 
         def ticking(model: nn.Module, batch: Batch) -> Any:
-            self.tick()
+            if torch.is_grad_enabled():  # the probe at each of Drawbar's saves is no step
+                self.tick()
             return loss(model, batch)
 
         return ticking

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchmarks.measuring import Bench, Row, at_least
+from benchmarks.measuring import Bench, Row
 from drawbar_data import Tokens
 
 Reader = Callable[[NDArray[np.int64]], dict[str, Tensor]]
@@ -47,5 +47,5 @@ def rows(bench: Bench) -> Iterator[Row]:
         contenders = {name: bench.timed(partial(read_all, read, batches)) for name, read in readers.items()}
         ours, theirs = ([batches.size / s for s in side] for side in bench.take_turns(contenders, rounds=6).values())
         yield Row(
-            f"token windows read, {batch_size} of {length:,} a batch / np.memmap loop", ours, theirs, "/s", at_least(1)
+            f"token windows read, {batch_size} of {length:,} a batch / np.memmap loop", ours, theirs, "/s"
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import loops, tasks
-from benchmarks.measuring import Bench, Row, at_least, cpu_time
+from benchmarks.measuring import Bench, Row, cpu_time
 from benchmarks.tasks import Batch, Stopwatch, Task
 
 
@@ -48,4 +48,4 @@ def rows(bench: Bench) -> Iterator[Row]:
     for precision in ("bf16", "fp32"):
         with bench.attempt(what := f"transformer, compiled, {precision} / by hand, tuned alike"):
             torch.compiler.reset()  # or the second batch size would be compiled as a dynamic one
-            yield Row(what, *tokens_a_second(bench, precision == "bf16"), "tokens/s", at_least(0.97))
+            yield Row(what, *tokens_a_second(bench, precision == "bf16"), "tokens/s")

@@ -43,7 +43,8 @@ class Stateful(nn.Module):
             self.calls += 1
             self.level += hidden.detach().std() / 10
             self.seen = torch.cat([self.seen, hidden.detach().std()[None]])
-        return self.head(self.rare(hidden) if inputs[0, 0] == 3 else hidden)
+        is_rare = inputs[:, :1, None] == 3
+        return self.head(torch.where(is_rare, self.rare(hidden), hidden) if is_rare.any() else hidden)
 
     def get_extra_state(self):
         return self.calls

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import math
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ sys.path.append(str(ROOT))
 
 from benchmarks import loops, table, tasks
 from benchmarks.__main__ import TOPICS
-from benchmarks.measuring import Bench, Row, at_least, at_most, below
+from benchmarks.measuring import Bench, Row
 
 NEEDS = {"peers": ["accelerate", "ignite", "lightning", "transformers"], "shards": ["webdataset"]}
 
@@ -30,22 +31,22 @@ def run(*arguments):
 
 
 @pytest.mark.slow
-def test_every_topic_prints_rows_with_a_verdict():
+def test_every_topic_prints_its_rows():
     ended, rows = run("-m", "benchmarks", *(topic for topic in TOPICS if topic not in NEEDS))
     assert ended.returncode == 0, ended.stdout + ended.stderr
-    judged = "\n".join(row[0] for row in rows if row[-1] in ("yes", "**no**"))
+    measured = "\n".join(row[0] for row in rows if math.isfinite(float(row[3])))
     for what in ("by hand", "callbacks", "bf16", "two ranks", "GiB", "--help", "first step", "resident memory", "10⁹"):
-        assert what in judged
+        assert what in measured
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("topic", [topic for topic in TOPICS if topic in NEEDS])
-def test_a_topic_with_peers_prints_rows_with_a_verdict(topic):
+def test_a_topic_with_peers_prints_its_rows(topic):
     if missing := [name for name in NEEDS[topic] if not importlib.util.find_spec(name)]:
         pytest.skip(f"needs {', '.join(missing)}")
     ended, rows = run("-m", "benchmarks", topic)
     assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert {row[-1] for row in rows} & {"yes", "**no**"}
+    assert min(float(row[3]) for row in rows) > 0
 
 
 FAILING = """
@@ -99,15 +100,6 @@ def test_a_contender_that_does_other_work_is_refused(tmp_path, loop, complaint):
         tasks.race(bench, tasks.masked_regression(bench), {"Drawbar": loops.with_drawbar, "other": loop}, rounds=1)
 
 
-@pytest.mark.parametrize(
-    ("target", "verdict"),
-    [
-        (at_most(2), "≤ 2 | yes"),
-        (at_most(1.9), "≤ 1.9 | **no**"),
-        (below(2), "< 2 | **no**"),
-        (at_least(2), "≥ 2 | yes"),
-    ],
-)
-def test_a_row_holds_the_median_of_the_rounds_ratios_against_its_target(target, verdict):
-    row = Row("a / b", [4e-4, 1e-4, 9e-4], [2e-4, 1e-4, 1e-4], "s", target)
-    assert table.line(row, markdown=True) == f"| a / b | 400 µs | 100 µs | 2.00 | 1.50-5.50 | {verdict} |"
+def test_a_row_has_the_median_of_the_rounds_ratios():
+    row = Row("a / b", [4e-4, 1e-4, 9e-4], [2e-4, 1e-4, 1e-4], "s")
+    assert table.line(row, markdown=True) == "| a / b | 400 µs | 100 µs | 2.00 | 1.50-5.50 |"

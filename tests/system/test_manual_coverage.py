@@ -70,13 +70,13 @@ def test_every_key_is_listed_with_its_default():
     page = manual.read("docs/config.md")
     assert attrs.fields_dict(Config).keys() <= words("docs/config.md")
     rows = dict(re.findall(r"^\| `([\w.]+)` \| ([^|]*)\|", page.partition("## `training`")[2], re.MULTILINE))
-    training = drawbar.TrainingConfig(keep_best={"metric": "m"})
-    defaults = {}
+    training = drawbar.TrainingConfig(keep_best={"metric": "m"}, fork_from={"run": "r"})
+    defaults, required = {}, ("keep_best.metric", "fork_from.run")
     for key, value in attrs.asdict(training, value_serializer=lambda _, __, v: [] if v == () else v).items():
         inner = value if isinstance(value, dict) else {"": value}
         defaults |= {f"{key}.{name}".rstrip("."): default for name, default in inner.items()}
     assert rows.keys() == defaults.keys()
-    stated = {key: default for key, default in defaults.items() if default is not None and key != "keep_best.metric"}
+    stated = {key: default for key, default in defaults.items() if default is not None and key not in required}
     assert {key: yaml.safe_load(rows[key].replace("`", "")) for key in stated} == stated
 
 

@@ -134,6 +134,9 @@ class CheckpointManager:
         shared["progress"] |= {"step": checkpoint.step, "elapsed": shared["elapsed"]}
         saved_by = range(mesh.rank, checkpoint.manifest["world_size"], mesh.world_size)
         of_ranks = [checkpoint.read(RANK_SECTION, saved_by=rank) for rank in saved_by]
+        if not of_ranks:  # a new rank takes rank 0's buffers, as it does those of the model's state dict
+            of_first = checkpoint.section(RANK_SECTION)
+            of_ranks = [{"components": {}, "buffers": of_first.read(of_first.tree.get("buffers", {}))}]
         shared["components"] = without_changed(shared["components"], changed)
         if not accept_misfit:
             self._refuse_lost_state(checkpoint, shared, of_ranks)
