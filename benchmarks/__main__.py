@@ -16,7 +16,19 @@ from pathlib import Path
 from benchmarks import table
 from benchmarks.measuring import Bench, cpu_time
 
-TOPICS = ["step", "peers", "hooks", "transformer", "ranks", "micro_batches", "saving", "startup", "flatness", "shards", "tokens"]
+TOPICS = [
+    "step",
+    "peers",
+    "hooks",
+    "transformer",
+    "ranks",
+    "micro_batches",
+    "saving",
+    "startup",
+    "flatness",
+    "shards",
+    "tokens",
+]
 _FAILURES_SHOWN = 3
 
 

@@ -46,6 +46,4 @@ def rows(bench: Bench) -> Iterator[Row]:
         torch.testing.assert_close(*(read(batches[0]) for read in readers.values()), rtol=0, atol=0)
         contenders = {name: bench.timed(partial(read_all, read, batches)) for name, read in readers.items()}
         ours, theirs = ([batches.size / s for s in side] for side in bench.take_turns(contenders, rounds=6).values())
-        yield Row(
-            f"token windows read, {batch_size} of {length:,} a batch / np.memmap loop", ours, theirs, "/s"
-        )
+        yield Row(f"token windows read, {batch_size} of {length:,} a batch / np.memmap loop", ours, theirs, "/s")

@@ -57,7 +57,7 @@ class Loss:
             outputs["frame_mask"] = torch.tensor(scored)
         kind, sigma = "video" if is_video else "image", np.broadcast_to(sigma, shape)
         self.latest = [[step, kind, int(f), float(sigma[s, f]), float(loss[s, f])] for s, f in np.argwhere(scored)]
-        total = model.weight.sum() * (math.nan if step in SKIPPED else 1)
+        total = model.weight.sum() * (math.nan if step in SKIPPED else len(batch))
         return drawbar.LossResult(total=total, weight=len(batch), outputs=outputs)
 
     @drawbar.hookimpl

@@ -64,4 +64,5 @@ def means_of(job: Job, parts: list[Samples], path: str = MAIN_LOSS) -> dict[str,
             source = fetcher.sources[samples.paths].name if isinstance(samples.paths, str) else None
             with torch.enable_grad():  # a gradient penalty needs it
                 sums.add_result("", job.runner.run_loss(path, fetcher.on_device(part), part.size, 0, False, source)[1])
+            job.runner.abandon_backward()
     return sums.compute(lambda own: [own])

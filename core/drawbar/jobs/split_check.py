@@ -11,10 +11,11 @@ import itertools
 import logging
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from drawbar.base.errors import ConfigError
 from drawbar.base.tree import copied
+from drawbar.comm.sharing import read_once
 from drawbar.data.plan import Samples
 from drawbar.data.reading import BatchPart, Given
 from drawbar.data.row_selection import RowSelection
@@ -55,11 +56,10 @@ def _refusals(loop: Loop) -> dict[str, Exception]:
     micro_batch = min(fixed or math.ceil(len(samples) / (accumulation * mesh.data_size)), len(samples))
     # A power of two keeps neighbours together, such as a pair of answers. Two groups fit a micro-batch of 4 or more.
     group = min(2 ** max(micro_batch.bit_length() - 2, 1), micro_batch, _MAX_GROUP)
+    pool, size, single = read_once(lambda: _read_pool(loop, samples.select(slice(group * _GROUPS)), given), mesh)
     try:
-        pool = _read(loop, samples.select(slice(group * _GROUPS)), given)
-        select = RowSelection(pool.data, pool.size, _read(loop, pool.kept.select(slice(1)), given).data)
-        size = pool.size
-    except Exception as error:  # if a sample cannot be read, its own rank reports that
+        select = RowSelection(pool, size, single)
+    except Exception as error:
         _log.debug("The losses are not checked on a split batch: %r", error)
         size = 0
     if mesh.backend.agree([size < 2])[0]:
@@ -81,10 +81,19 @@ def _refusals(loop: Loop) -> dict[str, Exception]:
     return refusals
 
 
-def _read(loop: Loop, samples: Samples, given: Given | None) -> BatchPart:
+def _read_pool(loop: Loop, samples: Samples, given: Given | None) -> tuple[Any, int, Any]:
+    """A batch of `samples`, its size, and a batch of one of them."""
     workers = loop.job.fetcher.workers
-    part: BatchPart = workers.reader.read(samples, copied(given)) if given else workers.submit("read", samples)()
-    return part
+
+    def read(chosen: Samples) -> BatchPart:
+        return workers.reader.read(chosen, copied(given)) if given else workers.submit("read", chosen)()
+
+    try:
+        pool = read(samples)
+        return pool.data, pool.size, read(pool.kept.select(slice(1))).data
+    except Exception as error:  # if a sample cannot be read, its own rank reports that
+        _log.debug("The losses are not checked on a split batch: %r", error)
+        return None, 0, None
 
 
 class _Comparison:
@@ -141,5 +150,5 @@ class _Comparison:
 
 def _distance(one: Measurement, other: Measurement) -> float:
     """NaN if a gradient is not finite or has no weight. A gradient near zero is all rounding."""
-    floor = 1e-5 * math.sqrt(len(one.gradient))
+    floor = 1e-5 * math.sqrt(len(one.gradient) or 1)
     return float((one.gradient - other.gradient).norm()) / max(one.magnitude, other.magnitude, floor)

@@ -131,13 +131,12 @@ class Harness:
             return
         *segments, last = self._segments(self.uninterrupted, next(self._folders))
         whole = self._job(self.keys, next(self._folders), self.stop_after)
-        together, *resumed = run_jobs([whole, *segments], self.ranks, self._timeout_in_s)
-        for rank in range(1, self.ranks):
-            require_same(
-                "The weights and state_dict() are the same on all ranks",
-                advice or "Gather what differs before it changes either. Save a rank's own in rank_state_dict().",
-                {f"on rank {each}": self.select(together, [STATE, WEIGHT], each) for each in (0, rank)},
-            )
+        try:
+            together, *resumed = run_jobs([whole, *segments], self.ranks, self._timeout_in_s)
+        except Exception:  # ranks that have drifted apart are refused a resume, and the drift is the cause to name
+            self._require_ranks_alike(self.run(ranks=self.ranks), advice)
+            raise
+        self._require_ranks_alike(together, advice)
         if same_result and not self.depends_on_split:
             require_same(
                 "Several ranks give the result of one process",
@@ -148,6 +147,14 @@ class Harness:
         if resumed:
             self._compare_resumed(together, resumed)
         run_jobs([last], 1, 0)  # the checkpoint of several ranks must load in one
+
+    def _require_ranks_alike(self, outcome: Outcome, advice: str) -> None:
+        for rank in range(1, self.ranks):
+            require_same(
+                "The weights and state_dict() are the same on all ranks",
+                advice or "Gather what differs before it changes either. Save a rank's own in rank_state_dict().",
+                {f"on rank {each}": self.select(outcome, [STATE, WEIGHT], each) for each in (0, rank)},
+            )
 
     def _job(self, keys: Keys, save_dir: Path, stop_after: int | None) -> FitRequest:
         try:

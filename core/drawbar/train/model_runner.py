@@ -123,6 +123,11 @@ class ModelRunner:
         with self.precision.autocast(self.mesh.device):
             return self._wrapped(data, call=function)
 
+    def abandon_backward(self) -> None:
+        """After a forward pass with gradients, a sharded model stays gathered until its next pass of either kind."""
+        with torch.no_grad():
+            self.run(lambda model, data: None, None)
+
     @contextmanager
     def evaluating(self, *seed_parts: int | str) -> Iterator[None]:
         """Eval mode with fixed noise, leaving RNGs, buffers, weights and each module's mode as they were."""

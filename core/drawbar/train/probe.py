@@ -23,17 +23,38 @@ from drawbar.base.reachable import attributes_of, reachable, restore_attributes
 from drawbar.base.tensor_bytes import flat_bytes
 from drawbar.base.tree import to_device
 from drawbar.train.accumulator import number
+from drawbar.train.model_runner import ModelRunner
 from drawbar.train.run import Job
 
 _SAMPLED = 4096  # elements of each parameter's gradient
 _MAX_COPIED = 2**20  # elements of a tensor that a loss may change in place
 _MAX_COPIED_WEIGHT = 2**14  # data-dependent initialization sets scales and biases
-_WAIT_FOR_RANKS_IN_S = 30
+_WAIT_FOR_RANKS_IN_S, _WAIT_FOR_SHARDS_IN_S = 60, 10
+_STUCK = "The other ranks did not meet this error, and were still waiting for this one."
 _RANDOM = re.compile(r"rand|normal|bernoulli|uniform|multinomial|exponential|poisson|gamma|dirichlet")
 
 
 class ProbeFailed(Exception):
     """The loss raised on some rank. All ranks raise this."""
+
+
+def is_fatal(error: Exception) -> bool:
+    """Whether `any_rank_failed` raised it. No further collective can work then, so the job must end."""
+    return _STUCK in getattr(error, "__notes__", ())
+
+
+def any_rank_failed(runner: ModelRunner, failure: Exception | None) -> bool:
+    """After a forward pass that all ranks ran."""
+    backend = runner.mesh.backend
+    if failure is None:
+        return bool(backend.agree([0])[0])
+    (waiting := threading.Thread(target=backend.agree, args=([1],), daemon=True)).start()
+    is_sharded = any(map(backend.shard_of, runner.model.parameters()))
+    waiting.join(_WAIT_FOR_SHARDS_IN_S if is_sharded else _WAIT_FOR_RANKS_IN_S)
+    if waiting.is_alive():
+        failure.add_note(_STUCK)
+        raise failure
+    return True
 
 
 class Measurement(NamedTuple):
@@ -93,8 +114,8 @@ class LossProbe:
                     total, result = runner.run_loss(self._path, data, size, *context, term_weights=terms, probing=True)
             except Exception as error:
                 failure = error
-            if self._any_rank_failed(failure):
-                runner.run(lambda model, data: None, None)  # no backward pass will reshard the model
+            if any_rank_failed(runner, failure):
+                runner.abandon_backward()
                 raise ProbeFailed(repr(failure))
             after = self._generator_states()
             try:
@@ -109,17 +130,6 @@ class LossProbe:
             draws = None if after == before else (after, observer.draws)
             gradient = torch.cat([self._sample_gradient(each) for each in self._parameters if each.requires_grad])
             return number(total), number(result.weight), gradient, draws, self._loss_statistics()
-
-    def _any_rank_failed(self, failure: Exception | None) -> bool:
-        """If only this rank failed, the others may be waiting inside a sharded model. The error then ends the job."""
-        agree = self._runner.mesh.backend.agree
-        if failure is None:
-            return bool(agree([0])[0])
-        (waiting := threading.Thread(target=agree, args=([1],), daemon=True)).start()
-        waiting.join(_WAIT_FOR_RANKS_IN_S)
-        if waiting.is_alive():
-            raise failure
-        return True
 
     def _all_gather(self, rows: Tensor) -> Tensor:
         self.gathers = True

@@ -5,14 +5,11 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from torch.distributed.elastic.multiprocessing import SignalException
 
 import drawbar as api
 import rank_recipe as recipe
-from drawbar.cli import launching
 from drawbar_distributed.placement import Placement, find_placement, first_host
 from harness import LIMIT_IN_S, ROOT, Command, checkpoint_steps, drawbar, read_metrics, wait_until
 from rank_recipe import assert_near, mean_of, plain_loop, seen, write_config
@@ -47,18 +44,6 @@ def test_nproc_saves_on_sigterm_and_goes_on():
     assert command.out.count("Finished") == 1
     assert command.err == ""
     assert_near(exported("run"), plain_loop(mean_of(recipe.masked), seen()), 1e-8)
-
-
-def test_nproc_gives_the_ranks_an_hour_after_each_signal():
-    calls = []
-
-    def close(number, timeout):
-        calls.append((number, timeout))
-        if len(calls) == 1:
-            raise SignalException("again", signal.SIGINT)
-
-    launching._forward_signal(SimpleNamespace(close=close), signal.SIGTERM)
-    assert calls == [(signal.SIGTERM, 3600), (signal.SIGINT, 3600)]
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from torch import Tensor
 from drawbar.base import tree
 from drawbar.base.object_state import ObjectState
 from drawbar.comm.mesh import Mesh
+from drawbar.comm.sharing import read_once
 from drawbar.data.checksums import checksum_of
 from drawbar.data.loader import BatchFetcher
 from drawbar.data.plan import Samples
@@ -40,20 +41,22 @@ def read_batch(source: BoundSource, size: int, fetcher: BatchFetcher, mesh: Mesh
     size = min(size, length)
     # A source with an order of its own is costly to read in many places.
     indices = np.arange(size, dtype=np.int64) * (1 if hasattr(source.dataset, "shuffled") else length // size)
-    state = ObjectState({name: part for name, part in parts.items() if name != "source" or source.read_draws})
-    checksums, part = [], None
-    try:
-        for _ in range(2):
-            part = fetcher.workers.submit("read", Samples(source.path, indices, indices))()
-            checksums.append(checksum_of(part.data))
-    except Exception:  # it is reported if the job comes to these samples
-        part = None
-    finally:
-        state.restore()
-    own = checksums[0] if part and part.size and checksums[0] == checksums[1] else None
-    if set(mesh.gather(own)) != {own} or own is None or part is None:
-        return None
-    return ProbeBatch(part.data, part.size, own)
+    samples = Samples(source.path, indices, indices)
+
+    def read() -> tuple[Any, int, str] | None:
+        state = ObjectState({name: part for name, part in parts.items() if name != "source" or source.read_draws})
+        try:
+            first = checksum_of(fetcher.workers.submit("read", samples)().data)
+            part = fetcher.workers.submit("read", samples)()
+            return (part.data, part.size, first) if part.size and checksum_of(part.data) == first else None
+        except Exception:  # it is reported if the job comes to these samples
+            return None
+        finally:
+            state.restore()
+
+    batch = read_once(read, mesh)
+    checksums = set(mesh.gather(batch and batch[2]))
+    return ProbeBatch(*batch) if batch and len(checksums) == 1 else None
 
 
 def shape_of(value: Any) -> Any:

@@ -20,6 +20,7 @@ from drawbar.jobs.probing.outputs import finite, measure_model, recording_inputs
 from drawbar.jobs.probing.sandbox import Measurement, Sandbox
 from drawbar.train.accumulator import MetricAccumulator
 from drawbar.train.model_runner import MAIN_LOSS, detached
+from drawbar.train.probe import is_fatal
 from drawbar.train.run import Job
 
 Record = dict[str, Any]
@@ -64,6 +65,8 @@ class Probe:
         try:
             record = self._measure(like)
         except Exception as error:  # such as no memory for the backup. That must not cost a checkpoint.
+            if is_fatal(error):
+                raise
             record = None
             _log.warning("The code cannot be probed, so it is compared by its names and options: %r", error)
         return self.job.runner.mesh.gather(record)[0]

@@ -17,6 +17,7 @@ from drawbar.base.naming import model_state, plain_name
 from drawbar.base.object_state import ObjectState
 from drawbar.jobs.probing.layers import library_versions
 from drawbar.train.model_runner import FullPrecision, ModelRunner
+from drawbar.train.probe import any_rank_failed
 
 Measurement = dict[str, Any]
 """Its `values`, whether `noise` was drawn for them, and whether they needed `autocast`."""
@@ -85,19 +86,18 @@ class Sandbox:
                 for name, module in self._named_modules():  # not by `eval()`, which may change weights
                     module.training = eval_mode is not None and name not in eval_mode
                 runner.precision, before = precision if autocast else FullPrecision(), self._generators()
+                failure = None
                 try:
                     values = function()
-                    noise = self._generators() != before
                 except Exception as error:
-                    values, noise = None, None
-                    _log.debug("A probe failed: %r", error)
+                    _log.debug("A probe failed: %r", failure := error)
                 finally:
                     runner.precision = precision
-                if with_grad:  # a sharded model stays gathered for a backward pass, until its next forward
-                    with torch.no_grad():
-                        runner.run(lambda model, _: None, None)
-            if None not in (of_ranks := runner.mesh.gather(noise)):
-                return {"values": values, "noise": any(of_ranks), "autocast": autocast}
+                noise, failed = self._generators() != before, any_rank_failed(runner, failure)
+                if with_grad:
+                    runner.abandon_backward()
+            if not failed:
+                return {"values": values, "noise": bool(runner.mesh.backend.agree([noise])[0]), "autocast": autocast}
         return None
 
     def _named_modules(self) -> Iterator[tuple[str, nn.Module]]:
