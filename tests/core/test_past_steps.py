@@ -66,7 +66,8 @@ def test_a_fork_from_any_step_ends_with_its_parents_bits_and_outlives_it(parent,
     trainer("fork", step).fit(stop_after=step + 1)
     assert files("parent") == before
     shutil.rmtree("parent")
-    assert (fork := trainer("fork", step)).fit().finished
+    fork = trainer("fork", step)
+    assert fork.fit().finished
     tiny.assert_same_weights(fork.model, parent.model)
     assert (read_metrics("fork") if step < 12 else []) == expected
     assert checkpoint_steps("fork")[0] == step

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from drawbar_hf.models import base_of
 from drawbar_hf.sources import ClassSource, TextSource, TokenSource
 from drawbar_hf.tokenizer import digest_of
 
-_log = logging.getLogger("drawbar")  # the message is the same on every rank
-
 
 class ChecksSources:
     """The hooks of a loss. They run once, before the first batch of training or of an evaluation job."""
@@ -27,9 +24,6 @@ class ChecksSources:
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
         self._check(run)
-        if narrow := [name for name, each in run.parameters().items() if each.requires_grad and each.itemsize < 4]:
-            advice = "Set `precision: bf16`, which keeps it in float32, or model.dtype to float32."
-            _log.warning("%s is trained in 16 bits, where small updates are rounded away. %s", narrow[0], advice)
 
     @drawbar.hookimpl
     def on_eval_start(self, run: drawbar.Run) -> None:

@@ -122,12 +122,11 @@ def test_recomputing_activations_changes_no_result(folder_of):
     torch.testing.assert_close(recomputed, kept, rtol=0, atol=0)
 
 
-def test_a_model_that_is_built_by_hand_trains_too_and_is_warned_of_in_16_bits(gpt2, caplog):
+def test_a_model_that_is_built_by_hand_trains_too_in_16_bits(gpt2):
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt2, dtype=torch.bfloat16)
     before = model.lm_head.weight.clone()
     assert drawbar.Trainer(**fine_tuning(gpt2, completions(4)) | {"model": model}).fit().finished
     assert not model.lm_head.weight.equal(before)
-    assert "is trained in 16 bits" in caplog.text
 
 
 def test_it_generates_what_it_was_taught_and_stops(gpt2):

@@ -58,7 +58,8 @@ spread.couples_samples = True
 def trained(bad, loss="loss"):
     Path("recipe.py").write_text(RECIPE)
     Path("run.yaml").write_text(
-        f"model: 'recipe:model'\nloss: 'recipe:{loss}'\ntrain_data: {{use: 'recipe:Rows', bad: '{bad}', shuffle: false}}\n"
+        f"model: 'recipe:model'\nloss: 'recipe:{loss}'\n"
+        f"train_data: {{use: 'recipe:Rows', bad: '{bad}', shuffle: false}}\n"
         "training: {num_train_steps: 4, global_batch_size: 4, train_log_every_n: 1, checkpoint_every_n: 1}\n"
     )
     drawbar.from_config("run.yaml").fit()
