@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
-.PHONY: demo test quick gpu bench chaos
+.PHONY: demo test extended quick gpu bench chaos
 
 # Trains examples/byte_lm. Run it again and it finds the run finished; remove runs/byte_lm to start over.
 demo: .venv/demo.stamp
@@ -13,11 +13,15 @@ demo: .venv/demo.stamp
 test: .venv/tox.stamp
 	$(BIN)/tox run-parallel --parallel 3 --parallel-no-spinner
 
+# The slow variants that `make test` leaves out, which tests/extended.txt lists. Run them before a release.
+extended: .venv/dev.stamp
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m extended
+
 # For daily work: the source as it stands, without the tests that start processes.
 quick: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+	$(BIN)/python -m pytest -q -n 2 -m "not slow and not extended"
 
 # The tests that need a CUDA device, and the GPU benchmark. Without one, the tests skip.
 gpu: .venv/dev.stamp

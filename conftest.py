@@ -1,7 +1,10 @@
 """Fixtures for the tests of core and of every plugin."""
 
+import fnmatch
 import gc
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,6 +35,16 @@ def bucket(s3_server, monkeypatch):
     for name, value in s3_server.environment().items():
         monkeypatch.setenv(name, value)
     return s3_server.new_bucket()
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    lines = (Path(__file__).parent / "tests/extended.txt").read_text().splitlines()
+    patterns = [line.replace("[", "[[]") for line in lines if line and not line.startswith("#")]
+    listed = re.compile("|".join(map(fnmatch.translate, patterns)))
+    for item in items:
+        if listed.match(item.nodeid):
+            item.add_marker(pytest.mark.extended)
 
 
 def pytest_collection_finish():

@@ -63,7 +63,7 @@ def test_a_terminal_gets_a_progress_bar():
     finally:
         process.kill()
         os.close(near)
-    assert re.search(rb"\d+/4000\S* loss [\d.]+  [\d,.]+ steps/s  \S+ left", screen)
+    assert re.search(rb"\d+/4000\S* epoch [\d,.]+  loss [\d.]+  [\d,.]+ steps/s  \S+ left", screen)
     assert b"  train  loss" not in screen
 
 

@@ -37,6 +37,7 @@ def test_every_hook_fires_in_its_place_with_its_arguments():
         ("step_start", "run"),
         *[("batch_end", "run", "batch", "result")] * 2,
         ("before_optimizer_step", "run"),
+        ("gradient_norm", "run", "groups", "loss", "grad_norm"),
         ("step_end", "run"),
         ("epoch_end", "run", "epoch"),
         ("artifact", "run", "artifact"),

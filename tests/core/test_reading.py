@@ -254,8 +254,8 @@ def test_numbers_that_no_tensor_holds_are_refused(values):
 def test_listed_numbers_are_float32_unless_that_distorts_them(values, dtype):
     seen = []
     train({"use": "tensors", "x": values, "shuffle": False}, seen.append, steps=1)
-    assert seen[-1]["x"].dtype == dtype
-    assert torch.equal(seen[-1]["x"], torch.tensor(values[:4], dtype=dtype))
+    assert {batch["x"].dtype for batch in seen} == {dtype}
+    assert values[:4] == pytest.approx(seen[0]["x"].tolist(), rel=0 if dtype == torch.float64 else 1e-7, abs=0)
 
 
 def test_mps_gets_no_float64(monkeypatch):

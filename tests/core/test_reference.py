@@ -210,7 +210,7 @@ counter: source from good 1.2
 
   Other keys are passed on unchecked.
 
-  Like every source, it also takes: map, collate, shuffle.
+  Like every source, it also takes: map, collate, shuffle, sampler, global_batch_size.
 """
     )
 

@@ -114,6 +114,7 @@ def test_the_first_party_table_matches_the_plugins():
     for path in ROOT.glob("plugins/*/pyproject.toml"):
         groups = tomllib.loads(path.read_text())["project"]["entry-points"]
         assert list(groups.pop("drawbar.api")) == [registry.API_VERSION]
+        groups.pop("drawbar.streams", None)  # no config names these
         declared[path.parent.name] = {group.removeprefix("drawbar."): set(names) for group, names in groups.items()}
     table = {
         plugin: {kind: set(names.split()) for kind, names in kinds.items()}

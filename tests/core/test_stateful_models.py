@@ -319,7 +319,12 @@ def test_a_resumed_run_goes_on_with_the_dynamic_graph(monkeypatch):
     graphs = []
 
     def compile_(function, dynamic=False):
-        return lambda *args: graphs.append(dynamic) or function(*args)
+        def compiled(*args):
+            if torch.is_grad_enabled():  # a probe has no gradients, and torch runs it eagerly
+                graphs.append(dynamic)
+            return function(*args)
+
+        return compiled
 
     monkeypatch.setattr(torch, "compile", compile_)
     rows = [{"x": torch.ones(1 + (index == 1), 4, dtype=torch.float64)} for index in range(6)]

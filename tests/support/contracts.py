@@ -5,6 +5,8 @@ from importlib import metadata
 
 import pytest
 
+_NO_COMPONENTS = ("console_scripts", "drawbar.api", "drawbar.streams")
+
 
 def each(options):
     """Runs a test with the config entry of each component, given their options by name."""
@@ -15,7 +17,7 @@ def each(options):
 def assert_offers_only(distribution, **names_by_kind):
     """So that a new component cannot go unchecked."""
     points = metadata.distribution(distribution).entry_points
-    offered = {(point.group, point.name) for point in points if point.group not in ("console_scripts", "drawbar.api")}
+    offered = {(point.group, point.name) for point in points if point.group not in _NO_COMPONENTS}
     assert offered == {(f"drawbar.{kind}", name) for kind, names in names_by_kind.items() for name in names}
 
 

@@ -28,6 +28,7 @@ OBSERVERS = {
     "early_stop": {"metric": "eval/dev/loss", "patience": 99},
     "time_limit": {"limit_in_s": 1e6},
     "spike_report": {"window": 3, "threshold": 0.01},
+    "spike_skip": {"threshold": 1e6},
     "watchdog": {},
     "tensorboard": {},
 }
@@ -90,7 +91,7 @@ def test_observers_change_no_bit(count, backend, environment):
 
     (listed,) = (line for line in printed.splitlines() if line.startswith("  callbacks "))
     every = {name for kinds in FIRST_PARTY.values() for name in kinds.get("callbacks", "").split()}
-    assert every - {"load_base_model", "draw_samples"} <= set(listed.replace(",", "").split())
+    assert every - {"load_base_model", "draw_samples", "mlflow"} <= set(listed.replace(",", "").split())
     published = {path.name for path in Path("runs/observed/artifacts").iterdir()}
     assert published >= {"samples", "x0", "frame_loss", "sigma_loss", "profiler"}
     assert any("grad/norm" in row for log in wandb_runs.logs("runs/observed") for row in log.rows)

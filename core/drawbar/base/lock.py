@@ -41,7 +41,7 @@ class FileLock:
                 os.ftruncate(self._descriptor, 0)
                 os.write(self._descriptor, _this_process().encode())
 
-    def confirm(self) -> None:
+    def confirm(self, retry: bool = True) -> None:
         pass
 
     def release(self) -> None:
@@ -73,8 +73,8 @@ class Lease:
         self._thread.start()
         set_guard(save_dir, self._confirm_if_old)
 
-    def confirm(self) -> None:
-        if rival := self._rival(self._owner_file):
+    def confirm(self, retry: bool = True) -> None:
+        if rival := self._rival(self._owner_file if retry else _tried_once(self._owner_file)):
             raise DrawbarError(f"{rival} took over {self._save_dir} while this job was stalled or cut off")
 
     def release(self) -> None:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import re
+import sys
+from contextlib import suppress
 from collections.abc import Iterable
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -84,7 +88,16 @@ class PluginEntry(NamedTuple):
 
 
 def installed() -> list[PluginEntry]:
-    """Read anew on each call, so that a notebook sees a plugin as soon as it is installed."""
+    """Read anew when a folder on the path has changed, so that a notebook sees a plugin once it is installed."""
+    stamps = []
+    for folder in sys.path:
+        with suppress(OSError):
+            stamps.append((os.path.abspath(folder), os.stat(folder or ".").st_mtime_ns))
+    return list(_read_installed(tuple(stamps)))
+
+
+@functools.lru_cache(maxsize=1)
+def _read_installed(stamps: object) -> list[PluginEntry]:
     found: dict[str, list[PluginEntry]] = {}
     for distribution in metadata.distributions():
         if "[drawbar." not in (distribution.read_text("entry_points.txt") or ""):

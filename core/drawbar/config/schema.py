@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Mapping
@@ -22,14 +23,15 @@ class _DefaultInterval(int):
 
 
 _DEFAULT_INTERVAL = _DefaultInterval(1000)
+_parameters_of = functools.cache(parameters_of)
 
 
 def _check_fields(instance: Any) -> None:
     """Check types and then ranges, so that Python callers get the same messages and conversions as a config file."""
-    for name, parameter in parameters_of(type(instance)).items():
+    for name, parameter in _parameters_of(type(instance)).items():
         value = structure(getattr(instance, name), parameter.annotation, name)
         object.__setattr__(instance, name, value)
-        lowest = attrs.fields_dict(type(instance))[name].metadata if value is not None else None
+        lowest = attrs.fields_dict(type(instance))[name].metadata if isinstance(value, int | float) else None
         if lowest == _POSITIVE and not 0 < value < math.inf:
             raise ConfigError(f"must be greater than 0, got {value}", name)
         if lowest == _NOT_NEGATIVE and not 0 <= value < 2**63:
@@ -90,7 +92,7 @@ class TrainingConfig:
     """The budget of the whole run, resumed steps included. Training needs this or `num_epochs`."""
     num_epochs: float | None = attrs.field(default=None, metadata=_POSITIVE)
     """The budget in passes over a single source that has a length, rounded up to whole steps."""
-    global_batch_size: int | dict[int, int] = 64
+    global_batch_size: int | dict[int, int] = attrs.field(default=64, metadata=_POSITIVE)
     """Samples a step over all ranks, or a ramp of them by steps done. A source may set its own."""
     micro_batch_size: int | None = attrs.field(default=None, metadata=_POSITIVE)
     """In place of `gradient_accumulation`: micro-batches of this size, with the same noise on any number of ranks."""

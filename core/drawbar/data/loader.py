@@ -57,7 +57,7 @@ class BatchFetcher:
         self.workers, self.sources = workers, workers.reader.sources
         self.current = Batch([], None)
         """The batch that was last handed out."""
-        self._splitter, self._on_cpu, self._in_step = splitter, device.type == "cpu", in_step
+        self.splitter, self._on_cpu, self._in_step = splitter, device.type == "cpu", in_step
         self._transfer = Transfer(device)
         self._dummy_batches = DummyBatches(workers, splitter)
 
@@ -74,7 +74,7 @@ class BatchFetcher:
             self.current = outer
 
     def start(self, samples: Samples, given: Given | None = None, accumulate: bool = True) -> Pending:
-        parts = self._splitter.split(samples, accumulate)
+        parts = self.splitter.split(samples, accumulate)
         if given is None:
             return [self.workers.submit("read", part) for part in parts]
         return [functools.partial(self.workers.reader.read, part, given) for part in parts]
@@ -94,7 +94,7 @@ class BatchFetcher:
         if given and self._dummy_batches.lacks(source):
             self._dummy_batches.keep(source, parts[0].data)
         self.current = Batch(
-            parts, source.name if unmixed else None, self._splitter.shares(samples) if training else None
+            parts, source.name if unmixed else None, self.splitter.shares(samples) if training else None
         )
         return self.current
 

@@ -31,11 +31,7 @@ class Splitter:
                 )
 
     def split(self, samples: Samples, accumulate: bool = True) -> list[Samples]:
-        own = (
-            samples
-            if self._data_size == 1
-            else samples.select(np.flatnonzero(self._owners(samples) == self._data_rank))
-        )
+        own = samples if self._data_size == 1 else self._own(samples)
         if self._accumulation == 1 or not accumulate:
             return [own]
         count = min(self._accumulation, -(-len(samples) // self._data_size))
@@ -45,6 +41,14 @@ class Splitter:
     def shares(self, samples: Samples) -> list[range] | None:
         """The numbers of each rank's micro-batches, if the config alone decides them."""
         return None
+
+    def nearby(self, samples: Samples, at_least: int) -> Samples:
+        """This rank's own, if those of others would mean fetching their shards. Otherwise all."""
+        own = self._own(samples) if self._by_lane else samples
+        return own if len(own) >= at_least else samples
+
+    def _own(self, samples: Samples) -> Samples:
+        return samples.select(np.flatnonzero(self._owners(samples) == self._data_rank))
 
     def of_other_ranks(self, samples: Samples) -> Samples:
         return samples.select(np.flatnonzero(self._owners(samples) != self._data_rank))
@@ -78,6 +82,10 @@ class FixedSplitter(Splitter):
 
     def of_other_ranks(self, samples: Samples) -> Samples:
         return samples  # only a rank that has none of its own asks
+
+    def _own(self, samples: Samples) -> Samples:
+        share = self.shares(samples)[self._data_rank]
+        return self._in_lane_order(samples).select(slice(share.start * self._size, share.stop * self._size))
 
     def _in_lane_order(self, samples: Samples) -> Samples:
         """So that a rank keeps reading the same few lanes, and with them the same shards."""

@@ -16,7 +16,6 @@ from drawbar.checkpoint.store import CheckpointStore
 from drawbar.jobs import rank_checks, resume, summaries
 from drawbar.jobs.console import Console, duration
 from drawbar.jobs.past.fork import begin_fork
-from drawbar.jobs.split_check import check_before_first_step
 from drawbar.rundir.directory import RunDirectory
 from drawbar.rundir.mirror import Mirror
 from drawbar.train.reporting import ending_job
@@ -50,7 +49,6 @@ def fit(assembly: Assembly, stop_after: int | None, accept_changes: bool) -> Fit
         rank_checks.for_training(assembly, built)
         stack.enter_context(directory.locked(assembly.training.lock_lease_in_s))
         lines = [*summaries.opening(assembly, loop), *resume.start(assembly, built, directory, repair, accept_changes)]
-        check_before_first_step(loop)
         stack.callback(loop.optimizers.set_mode, training=False)  # leave the model with the weights to use
         if progress.finished and progress.has_spent(job.total_steps or 0) and not directory.ending_is_pending():
             title = f"Nothing to do: the run finished at step {progress.step:,}. Raise the budget to continue."

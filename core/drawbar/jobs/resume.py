@@ -23,6 +23,7 @@ from drawbar.comm.mesh import Mesh
 from drawbar.components.signature import Change
 from drawbar.jobs import skips, weight_edits
 from drawbar.jobs.run_checks import Changes, RunChecks
+from drawbar.jobs.split_check import check_before_first_step
 from drawbar.jobs.summaries import Lines
 from drawbar.rundir.directory import RunDirectory
 from drawbar.rundir.fork_record import ForkRecord
@@ -70,6 +71,7 @@ def start(
         built.generators.seed()
     weight_edits.take_over(job.runner, str(assembly.save_dir))
     checks.begin(checkpoint)
+    check_before_first_step(loop, checkpoint.manifest.get("checked_split") if checkpoint and not changes else None)
     mesh.on_rank_zero(lambda: retention.store.truncate_after(job.progress.step))
     directory.truncate_after(job.progress.step, job.progress.logged_rows, [change._asdict() for change in changes])
 
@@ -146,11 +148,10 @@ def _forget_old_metrics(
         if finished and progress.rows.pop(f"eval/{name}", None) is not None:
             progress.finished = False
             evaluated_again.add(name)
-    checks.scores_since = checkpoint.manifest.get("scores_since", 0)
     other_loss = any(change.key.startswith(("loss", "frozen")) for change in changes.training)
     if checks.ranked_set in changes.validation or (keep and other_loss and "loss" in keep.metric.split("/")):
-        checks.scores_since = checkpoint.step if checks.ranked_set in evaluated_again else checkpoint.step + 1
-        loop.checkpoints.retention.resume(checkpoint, {})
+        since = checkpoint.step if checks.ranked_set in evaluated_again else checkpoint.step + 1
+        loop.checkpoints.retention.resume(checkpoint, {}, since)
 
 
 def _refuse(checkpoint: Checkpoint, changes: Sequence[Change]) -> None:

@@ -18,6 +18,7 @@ from drawbar.jobs import skips
 from drawbar.jobs.probing.comparison import Comparison
 from drawbar.jobs.probing.layers import layer_changes, layers_of
 from drawbar.jobs.probing.probe import Probe
+from drawbar.jobs.split_check import checked_split
 from drawbar.train.hooks import implementations_of
 
 _PROBED = {"model", "loss", "losses", "frozen", "train_data", "weights"}
@@ -40,6 +41,7 @@ class RunChecks:
 
     def __init__(self, assembly: Assembly, built: Training) -> None:
         loop, job, keep = built.loop, built.loop.job, assembly.training.keep_best
+        self._loop = loop
         self._assembly, self._signature, self._runner = assembly, built.signature, job.runner
         self._sources, self._sets = loop.loader.planner.sources, loop.evaluator.sets
         self._checkpoints = loop.checkpoints
@@ -81,7 +83,7 @@ class RunChecks:
             "signature": self._signature.to_json(),
             "validation": {name: each.to_json() for name, each in self._validation.items()},
             "probe": self.probe.measure(),
-            "scores_since": self.scores_since,
+            "checked_split": checked_split(self._loop),
             "skips": skips.described(self._assembly.training),
         }
 

@@ -35,8 +35,20 @@ T = TypeVar("T")
 Rows = list[int]
 
 
-def check_before_first_step(loop: Loop) -> None:
-    loop.updater.check_losses = lambda: _refusals(loop)
+def check_before_first_step(loop: Loop, passed_with: object) -> None:
+    """`passed_with` is what `checked_split` gave for the checkpoint that the run resumes from unchanged, if any."""
+    if passed_with != _split_of(loop):
+        loop.updater.check_losses = lambda: _refusals(loop)
+
+
+def checked_split(loop: Loop) -> object:
+    """How the batch was split in this job's updates, if all losses passed the check."""
+    return _split_of(loop) if loop.updater.losses_passed else None
+
+
+def _split_of(loop: Loop) -> list[int]:
+    training = loop.job.config.training
+    return [loop.job.runner.mesh.data_size, training.gradient_accumulation, training.micro_batch_size or 0]
 
 
 def _refusals(loop: Loop) -> dict[str, Exception]:
@@ -56,7 +68,8 @@ def _refusals(loop: Loop) -> dict[str, Exception]:
     micro_batch = min(fixed or math.ceil(len(samples) / (accumulation * mesh.data_size)), len(samples))
     # A power of two keeps neighbours together, such as a pair of answers. Two groups fit a micro-batch of 4 or more.
     group = min(2 ** max(micro_batch.bit_length() - 2, 1), micro_batch, _MAX_GROUP)
-    pool, size, single = read_once(lambda: _read_pool(loop, samples.select(slice(group * _GROUPS)), given), mesh)
+    chosen = samples if given else job.fetcher.splitter.nearby(samples, at_least=4)
+    pool, size, single = read_once(lambda: _read_pool(loop, chosen.select(slice(group * _GROUPS)), given), mesh)
     try:
         select = RowSelection(pool, size, single)
     except Exception as error:

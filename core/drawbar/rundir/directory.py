@@ -96,6 +96,8 @@ class RunDirectory:
         """So that a replay knows that the run came this far."""
         if self._mesh.rank == 0:
             with suppress(DrawbarError, OSError):  # the store may be what failed
+                if self._lock:
+                    self._lock.confirm(retry=False)
                 Location((self._save_dir / _FAILED_STEP).url, retry_in_s=0).write(str(step).encode())
 
     def ending_is_pending(self) -> bool:

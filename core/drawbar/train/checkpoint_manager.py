@@ -105,6 +105,7 @@ class CheckpointManager:
             "world_size": self._mesh.world_size,
             "metrics": {name: value if math.isfinite(value) else None for name, value in metrics.items()},
             "keep_best": self.retention.rule,
+            "scores_since": self.retention.since,
             **self._manifest,
             **self.describe(),
             "frozen": frozen,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from contextlib import suppress
 from collections.abc import Callable, Generator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -100,8 +101,7 @@ def implementations_of(component: object, path: str) -> dict[str, Callable[..., 
     """The component's marked methods. Found without running its properties, which on a dataset may be costly."""
     found = {}
     is_function = inspect.isroutine(component)
-    for name in [getattr(component, "__name__", "")] if is_function else dir(component):
-        member = component if is_function else inspect.getattr_static(component, name, None)
+    for name, member in [(getattr(component, "__name__", ""), component)] if is_function else _members(component):
         member = member.__func__ if isinstance(member, staticmethod | classmethod) else member
         if not inspect.isroutine(member):
             continue
@@ -116,6 +116,15 @@ def implementations_of(component: object, path: str) -> dict[str, Callable[..., 
             advice = f"{suggest(name, _ARGUMENTS)} A hook needs @drawbar.hookimpl, and a helper another name."
             raise ConfigError(f"{name} is not a hook. {advice}", path)
     return found
+
+
+def _members(component: object) -> list[tuple[str, object]]:
+    members: dict[str, object] = {}
+    for owner in reversed(inspect.getmro(component if isinstance(component, type) else type(component))[:-1]):
+        members |= vars(owner)
+    with suppress(AttributeError):
+        members |= object.__getattribute__(component, "__dict__")
+    return sorted((name, member) for name, member in members.items() if isinstance(name, str))
 
 
 def _check_marked(method: Callable[..., object], name: str, is_wrapper: bool, path: str) -> None:

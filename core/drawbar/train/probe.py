@@ -48,10 +48,17 @@ def any_rank_failed(runner: ModelRunner, failure: Exception | None) -> bool:
     backend = runner.mesh.backend
     if failure is None:
         return bool(backend.agree([0])[0])
-    (waiting := threading.Thread(target=backend.agree, args=([1],), daemon=True)).start()
+    met = threading.Event()
+
+    def meet() -> None:
+        with suppress(Exception):  # the others have ended, and `failure` is the error to report
+            backend.agree([1])
+            met.set()
+
+    (waiting := threading.Thread(target=meet, daemon=True)).start()
     is_sharded = any(map(backend.shard_of, runner.model.parameters()))
     waiting.join(_WAIT_FOR_SHARDS_IN_S if is_sharded else _WAIT_FOR_RANKS_IN_S)
-    if waiting.is_alive():
+    if not met.is_set():
         failure.add_note(_STUCK)
         raise failure
     return True

@@ -49,6 +49,10 @@ class Updater:
         """Called before the first step. It gives an error for each loss that may not be trained on."""
         self._has_begun = False
 
+    @property
+    def losses_passed(self) -> bool:
+        return self._has_begun and not self._setup.refusals
+
     def __call__(self, batch: Batch) -> StepOutcome:
         job, record, optimizers = self._job, StepRecord(), self._setup.optimizers
         if not batch.parts:  # it is in `skip_steps`

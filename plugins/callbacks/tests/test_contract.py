@@ -35,7 +35,7 @@ class Based(torch.nn.Linear):
 
 
 def test_no_component_is_left_out():
-    assert_offers_only("drawbar-callbacks", callbacks=[*OBSERVERS, "load_base_model"], presets=PRESETS)
+    assert_offers_only("drawbar-callbacks", callbacks=[*OBSERVERS, "load_base_model", "spike_skip"], presets=PRESETS)
 
 
 @pytest.mark.slow
@@ -49,6 +49,11 @@ def test_load_base_model():
     safetensors.torch.save_file({"0.weight": torch.eye(8, 4)}, "base.safetensors")
     entry = {"use": "load_base_model", "path": "base.safetensors", "freeze": "0.weight"}
     testing.check_callback(entry, changes_training=True)
+
+
+@pytest.mark.slow
+def test_spike_skip():
+    testing.check_callback("spike_skip", changes_training=True)
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ class Waits(TorchFunctionMode):
 
 
 def test_nothing_is_read_from_the_device_between_logging_steps():
-    callbacks = OBSERVERS | {"speed": {"token_field": "mask", "padding": 0}, "profiler": None}
+    callbacks = OBSERVERS | {"speed": {"token_field": "mask", "padding": 0}, "profiler": None, "spike_skip": None}
     with as_on_an_accelerator(), Waits() as waits:
         tiny.trainer(12, {"train_log_every_n": 5}, callbacks={"waits": waits} | callbacks).fit()
     assert waits.steps - {0} == {5, 10, 12}

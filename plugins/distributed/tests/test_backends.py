@@ -47,20 +47,20 @@ def _on_loopback(monkeypatch):
 def test_ddp_reduces_gradients_once_beside_two_small_collectives(count, accumulation):
     calls = collectives(count, "ddp", training={"gradient_accumulation": accumulation})
     parameters = list(recipe.Net().parameters())
-    sums, requests = 4 + len(parameters), 6
+    sums, requests = 4 + len(parameters), 7
     assert calls == [["all_reduce", size] for size in (sum(p.numel() for p in parameters), sums, requests)]
     assert_near(exported("run"), plain_loop(mean_of(recipe.masked), seen()))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("accumulation", [1, 3])
-def test_fsdp_reduces_each_unit_once_beside_two_small_collectives(accumulation):
+def test_fsdp_reduces_each_unit_once_beside_three_small_collectives(accumulation):
     calls = collectives(2, FSDP, training={"gradient_accumulation": accumulation})
     # The model is gathered once, and each of its two blocks for the forward and for the backward pass.
     assert sum(name == "all_gather" for name, _ in calls) == 5 * accumulation
     reductions = [size for name, size in calls if name != "all_gather"]
     block, rest, gain = 8 * 7 + 8, 8 * 5 + 8 + 2 * 7 + 2, 1  # rows are padded to an even number
-    assert reductions == [block, block, rest, gain, 5 + len(list(recipe.Net().parameters())), 6]
+    assert reductions == [block, block, rest, gain, 4 + len(list(recipe.Net().parameters())), 1, 7]
 
 
 @pytest.mark.slow

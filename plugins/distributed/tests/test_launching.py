@@ -64,7 +64,7 @@ def test_nproc_explains_a_disk_that_is_too_full_for_the_report_to_torchrun():
     env = os.environ | {"PYTHONPATH": str(ROOT / "tests/support")}
     ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=LIMIT_IN_S)  # pipes never fill
     assert ended.returncode == 1
-    assert "config.yaml: File too large" in ended.stderr
+    assert "cannot write run/.rank-check: File too large" in ended.stderr
     assert "Traceback" not in ended.stderr
 
 

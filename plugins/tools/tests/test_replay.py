@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ import torch
 from click.testing import CliRunner
 
 import drawbar
-from drawbar.cli.main import main
+
+main = entry_points(group="console_scripts")["drawbar"].load()
 
 RECIPE = """
 import torch

@@ -60,7 +60,7 @@ class _Merger:
             return live
         if isinstance(live, str) and isinstance(stored, dict) and stored.get("use") == shown:
             live, shown = {"use": live}, {"use": shown}
-        elif isinstance(live, dict) and stored == shown.get("use"):
+        elif isinstance(live, dict) and isinstance(stored, str) and stored == shown.get("use"):
             stored = {"use": stored}
         if isinstance(live, dict) and isinstance(stored, dict) and shown.get("use") == stored.get("use"):
             members = {
