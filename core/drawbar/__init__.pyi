@@ -41,8 +41,11 @@ from .jobs.fit import FitResult as FitResult
 from .jobs.past.replay import Replay as Replay
 from .jobs.past.replay import ReplayResult as ReplayResult
 from .jobs.predict import PredictResult as PredictResult
+from .jobs.stored_run import StoredRun as StoredRun
 from .jobs.trainer import Trainer as Trainer
 from .jobs.trainer import from_config as from_config
+from .rundir.artifact_files import artifact_file as artifact_file
+from .rundir.run_id import persistent_id as persistent_id
 from .train.hookspecs import hookimpl as hookimpl
 from .train.passes import MicroBatch as MicroBatch
 from .train.run import Run as Run

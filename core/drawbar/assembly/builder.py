@@ -48,7 +48,7 @@ class Assembly:
         self.mesh: Mesh | None = None
         self.components: dict[str, Component] = {}
         """All that was built so far, by config path."""
-        self._runner: ModelRunner | None = None
+        self.runner: ModelRunner | None = None
 
     def variant(self, config: Config, origin: Origin) -> Assembly:
         """For the same ranks with other settings. It shares the model if nothing that surrounds it differs."""
@@ -57,7 +57,7 @@ class Assembly:
         same = [getattr(config, key) is getattr(self.config, key) for key in _OF_RUNNER]
         same += [getattr(config.training, key) == getattr(self.training, key) for key in _TRAINING_OF_RUNNER]
         if all(same):
-            other._runner = self.build_runner(other.mesh)
+            other.runner = self.build_runner(other.mesh)
             other.components = {path: each for path, each in self.components.items() if path.startswith(_OF_RUNNER)}
         return other
 
@@ -144,8 +144,8 @@ class Assembly:
 
     def build_runner(self, mesh: Mesh, restoring: bool = False) -> ModelRunner:
         """`restoring` tells `on_model_built` that a checkpoint is sure to fill the whole model."""
-        if self._runner is not None:
-            return self._runner
+        if self.runner is not None:
+            return self.runner
         spec = self.spec
         precision = self.build(spec.precision, Precision)
         losses = {path: self.build(loss) for path, loss in spec.losses.items()}
@@ -160,8 +160,8 @@ class Assembly:
         for loss in losses.values():
             if isinstance(loss, nn.Module):
                 loss.to(mesh.device)
-        self._runner = ModelRunner(model, losses, frozen, mesh, precision, self.training)
-        return self._runner
+        self.runner = ModelRunner(model, losses, frozen, mesh, precision, self.training)
+        return self.runner
 
     def build_hooks(self, mesh: Mesh, observers: bool = True) -> Hooks:
         """`observers` are the components that set `only_observes`, such as loggers."""

@@ -36,8 +36,8 @@ def training_signature(
         add_data(signature, f"train_data.{name}", source, spec.data.sources[name], workers)
     for component in spec.optimizer.specs(total_steps):
         signature.add_optimizer(component)
-    for name, patterns in spec.optimizer.patterns().items():
-        signature.add(f"optimizer.groups.{name}.match", patterns)
+    for key, value in spec.optimizer.settings().items():
+        signature.add(key, value)
     for key in ("seed", "global_batch_size", "max_grad_norm"):
         signature.add(f"training.{key}", getattr(training, key))
     for key in ("model_seed", "micro_batch_size"):

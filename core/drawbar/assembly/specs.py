@@ -103,15 +103,17 @@ def train_spec(run: RunSpec) -> TrainSpec:
         raise ConfigError("would never run, since the standard update rule runs only `loss`. Set `update`.", "losses")
     if not run.losses:
         raise ConfigError("is required for training", "loss")
-    data, optimizer = train_data_spec(run), OptimizerSpec(run.resolver, config.optimizer, config.schedule)
+    data = train_data_spec(run)
+    optimizer = OptimizerSpec(run.resolver, config.optimizer, config.schedule, training.num_epochs)
     validation = validation_spec(run)
     if training.num_train_steps is None and training.num_epochs is None:
         raise ConfigError("is required for training, or else num_epochs", "training.num_train_steps")
-    rows, keep = ["train", *(f"eval/{name}" for name in validation.sets)], training.keep_best
-    if keep and not any(keep.metric.startswith(f"{row}/") for row in rows):
-        advice = suggest(keep.metric, [f"{row}/loss" for row in rows])
-        message = f"'{keep.metric}' is not a metric of training or a validation set. {advice}"
-        raise ConfigError(message, "training.keep_best.metric")
+    rows = ["train", *(f"eval/{name}" for name in validation.sets)]
+    metrics = {f"{each.component.path}.metric": each.metric for each in optimizer.schedulers()}
+    for key, metric in (metrics | {"training.keep_best.metric": getattr(training.keep_best, "metric", None)}).items():
+        if metric is not None and not any(metric.startswith(f"{row}/") for row in rows):
+            advice = suggest(metric, [f"{row}/loss" for row in rows])
+            raise ConfigError(f"'{metric}' is not a metric of training or a validation set. {advice}", key)
     return TrainSpec(data, optimizer, update, validation)
 
 

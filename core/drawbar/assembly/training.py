@@ -74,7 +74,7 @@ def assemble_training(
     planner = assembly.build_planner(spec.data)
     sets, metrics = assembly.build_validation(spec.validation)
     if planner.epoch_source is None:
-        _refuse_counting_epochs(training)
+        _refuse_counting_epochs(training, spec)
     total_steps = count_steps(training, mesh, planner, (lambda: redo.start) if redo else store.newest_committed)
     sources = [*planner.sources.values(), *(each.data for each in sets.values())]
     fetcher = stack.enter_context(assembly.start_fetcher(mesh, sources))
@@ -85,8 +85,7 @@ def assemble_training(
     runner = assembly.build_runner(mesh, restoring)
     _refuse_split_coupled_loss(training, runner.losses, rule)
     scaler = stack.enter_context(runner.precision.active(mesh.device))
-    schedules = {each.path: assembly.build_function(each) for each in spec.optimizer.schedules(total_steps)}
-    optimizers = spec.optimizer.build(runner.model, schedules)
+    optimizers = spec.optimizer.build(runner.model, total_steps, assembly.build_function)
     stack.callback(optimizers.reset_rates)
     stack.callback(optimizers.zero_grad)
 
@@ -150,7 +149,10 @@ def saved_state(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     return dict(section.read(section.tree[name]))
 
 
-def _refuse_counting_epochs(training: TrainingConfig) -> None:
+def _refuse_counting_epochs(training: TrainingConfig, spec: TrainSpec) -> None:
+    for each in spec.optimizer.schedulers():
+        if each.interval == "epoch":
+            raise ConfigError("can be `epoch` only with a single source that has a length", f"{each.component.path}.interval")
     for key, in_steps in _EPOCH_KEYS.items():
         if getattr(training, key) is not None:
             raise ConfigError(f"needs a single source that has a length. Set {in_steps}.", f"training.{key}")

@@ -54,11 +54,12 @@ FIRST_PARTY = {
         "metrics": "accuracy auroc calibration calibration_error count label_rate normalized_rce perplexity pr_auc "
         "precision predicted_rate rce recall torchmetrics"
     },
+    "mlflow": {"callbacks": "mlflow"},
     "mixers": {"mixers": "adaptive round_robin scheduled temperature weighted"},
     "precision": {"precisions": "bf16 fp16 tf32"},
     "tables": {"sources": "table", "writers": "parquet"},
     "tensorboard": {"callbacks": "tensorboard"},
-    "tools": {"commands": "replay"},
+    "tools": {"commands": "average compare find-lr replay sweep"},
     "updates": {"updates": "alternating closure grad_cache sam"},
     "wandb": {"callbacks": "wandb", "presets": "wandb"},
     "webdataset": {"sources": "webdataset", "writers": "tar", "commands": "shards"},

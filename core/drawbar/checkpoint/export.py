@@ -3,30 +3,53 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
 import yaml
 from torch import Tensor
 
 from drawbar.base.codec import is_reference
-from drawbar.base.errors import CheckpointError, ConfigError
+from drawbar.base.errors import CheckpointError, ConfigError, abridge
 from drawbar.base.storage import Location, read_record
 from drawbar.base.tensor_bytes import bytes_of
 from drawbar.checkpoint.format import Checkpoint, open_tensors
-from drawbar.checkpoint.tensor_file import TensorFile, chunks_of
+from drawbar.checkpoint.tensor_file import LazyChunks, TensorFile
 from drawbar.checkpoint.weights import Stored, stored_weights
 
 _MARK = {"written by": "drawbar export"}
 
 
-def export(stored: Stored, destination: Location) -> dict[str, Tensor]:
-    """Write one file in the manner of safetensors' `save_model`: a tied tensor once, its other names as metadata."""
-    distinct, aliases = _split_ties(stored)
-    tensors = {name: section.read(value) for name, (section, value) in distinct.items()}
-    destination.write(chunks_of(tensors, aliases | _MARK))
-    return tensors
+def export(
+    weights: Mapping[str, Stored], destination: Location, combine: Callable[[Iterator[Tensor]], Tensor] = next
+) -> list[str]:
+    """Write one file in the manner of safetensors' `save_model`: a tied tensor once, its other names as metadata.
+
+    `weights` are one or more sets, by a name for messages. `combine` makes one tensor of their values.
+    """
+    (origin, first), *others = weights.items()
+    distinct, aliases = _split_ties(first)
+    for other, stored in others:
+        if unlike := [name for name in distinct if name not in stored or stored[name][1]["shape"] != first[name][1]["shape"]]:
+            raise CheckpointError(f"{other} lacks {abridge(unlike)} in the shape that {origin} has")
+    layout = {
+        name: torch.empty(value["shape"], dtype=section.dtype(value), device="meta")
+        for name, (section, value) in distinct.items()
+    }
+
+    def fetch(name: str) -> Tensor:
+        values = (section.read(value) for section, value in (stored[name] for stored in weights.values()))
+        return combine(values).to(layout[name].dtype).reshape(layout[name].shape)
+
+    destination.write(LazyChunks(layout, aliases | _MARK, fetch))
+    return list(layout)
+
+
+def check_name(destination: Location) -> None:
+    if not destination.name.endswith(".safetensors"):
+        raise ConfigError(f"the name of the output must end in .safetensors, which {destination} does not")
 
 
 def check_destination(destination: Location, source: Location, checkpoint: Checkpoint | None) -> None:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import json
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -46,23 +47,35 @@ _CHUNK = 32 * 2**20
 
 def chunks_of(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> list[bytes | memoryview]:
     """A file's content, as views of the tensors' own memory."""
-    if pairs := [name for name, tensor in tensors.items() if tensor.is_complex() and tensor.dtype not in _CODES]:
-        tensors = {**tensors, **{name: torch.view_as_real(tensors[name].resolve_conj()) for name in pairs}}
-        metadata = {**metadata, _AS_PAIRS: json.dumps(pairs)}
-    header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
-    chunks: list[bytes | memoryview] = []
-    offset = 0
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps each aligned
-        if tensor.dtype not in _CODES:
-            raise DrawbarError(f"{name} is of type {tensor.dtype}, which safetensors cannot store")
-        content = bytes_of(tensor)
-        span = [offset, offset + len(content)]
-        header[name] = {"dtype": _CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-        chunks += [content[start : start + _CHUNK] for start in range(0, len(content), _CHUNK)]
-        offset += len(content)
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return [_LENGTH.pack(len(text)) + text, *chunks]
+    return list(LazyChunks(tensors, metadata, tensors.__getitem__))
+
+
+@attrs.frozen(eq=False)
+class LazyChunks:
+    """A file's content, for which one tensor at a time is fetched. `layout` needs to have only shapes and types."""
+
+    layout: Mapping[str, Tensor]
+    metadata: Mapping[str, str]
+    fetch: Callable[[str], Tensor]
+
+    def __iter__(self) -> Iterator[bytes | memoryview]:
+        pairs = [name for name, each in self.layout.items() if each.is_complex() and each.dtype not in _CODES]
+        layout = {**self.layout, **{name: torch.view_as_real(self.layout[name].resolve_conj()) for name in pairs}}
+        metadata = {"format": "pt", **self.metadata, **({_AS_PAIRS: json.dumps(pairs)} if pairs else {})}
+        header: dict[str, object] = {"__metadata__": metadata}
+        offset, names = 0, sorted(layout, key=lambda name: -layout[name].element_size())  # keeps each aligned
+        for name in names:
+            if (dtype := layout[name].dtype) not in _CODES:
+                raise DrawbarError(f"{name} is of type {dtype}, which safetensors cannot store")
+            span = [offset, offset := offset + layout[name].numel() * dtype.itemsize]
+            header[name] = {"dtype": _CODES[dtype], "shape": list(layout[name].shape), "data_offsets": span}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        yield _LENGTH.pack(len(text)) + text
+        for name in names:
+            tensor = self.fetch(name)
+            content = bytes_of(torch.view_as_real(tensor.resolve_conj()) if name in pairs else tensor)
+            yield from (content[start : start + _CHUNK] for start in range(0, len(content), _CHUNK))
 
 
 class TensorFile:

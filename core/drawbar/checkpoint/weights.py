@@ -66,6 +66,9 @@ class _InMemory:
     def read(self, reference: Any) -> Tensor:
         return self.tensors[reference["$tensor"]]
 
+    def dtype(self, reference: Any) -> torch.dtype:
+        return self.read(reference).dtype
+
     @torch.no_grad()
     def fill(self, tensor: Tensor, reference: Any) -> None:
         target, offset, _ = self.shard_of(tensor) or TensorShard(tensor, (0,) * tensor.dim())

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import click
 
 from drawbar.base.errors import CheckpointError, ConfigError
-from drawbar.base.url_secrets import redact
 
 if TYPE_CHECKING:
     from drawbar.checkpoint.store import CheckpointStore
@@ -81,20 +80,18 @@ def _checkpoint_states(store: CheckpointStore) -> list[tuple[str, str]]:
 @click.option("--weights", metavar="NAME", help="Named weights, such as ema, in place of the live ones.")
 def export(save_dir: str, out: str, checkpoint: str | None, weights: str | None) -> None:
     """Write a checkpoint's weights to one safetensors file."""
-    if not out.endswith(".safetensors"):
-        raise ConfigError(f"the name of the output must end in .safetensors, which {redact(out)} does not")
-
     from drawbar.base.storage import Location
-    from drawbar.checkpoint.export import check_destination, export
+    from drawbar.checkpoint.export import check_destination, check_name, export
     from drawbar.checkpoint.weights import open_weights
     from drawbar.jobs.console import Console
 
     with Console().showing_logs():
         source, destination = Location(save_dir), Location(out)
+        check_name(destination)
         stored, found = open_weights(source, checkpoint, weights)
         try:
             check_destination(destination, source, found)
-            tensors = export(stored, destination)
+            tensors = export({str(source): stored}, destination)
         except OSError as error:
             raise ConfigError(f"cannot write {destination}: {error.strerror or error}") from None
     click.echo(f"Wrote {len(tensors):,} tensors{f' of step {found.step}' if found else ''} to {destination}")

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _MODES = ["train", "evaluate", "inference"]
 _MODES_OF_OPTION = {
     "stop_after": ["train"],
+    "fresh": ["train"],
     "checkpoint": ["evaluate", "inference"],
     "weights": ["evaluate", "inference"],
     "sets": ["evaluate", "inference"],
@@ -67,6 +68,7 @@ def _assembled(config: str, overrides: Sequence[str], nproc: int | None = None) 
 @click.option("--mode", type=click.Choice(_MODES), default="train", show_default=True)
 @click.option("--nproc", type=click.IntRange(min=1), metavar="N", help="Run on N ranks of this machine.")
 @click.option("--stop-after", type=click.IntRange(min=1), metavar="STEP", help="Save and exit once this step is done.")
+@click.option("--fresh", is_flag=True, help="Start over. The old run is moved aside.")
 @click.option("--accept-changes", is_flag=True, help="Use a checkpoint of a run that computed something else.")
 @click.option(
     "--checkpoint", metavar="STEP|best|URL|none", help="The weights to use. By default the newest valid checkpoint."
@@ -80,6 +82,7 @@ def run(
     mode: str,
     nproc: int | None,
     stop_after: int | None,
+    fresh: bool,
     accept_changes: bool,
     checkpoint: str | None,
     weights: str | None,
@@ -94,7 +97,7 @@ def run(
         from drawbar.jobs import evaluate, fit, predict
 
         if mode == "train":
-            fit.fit(assembly, stop_after, accept_changes)
+            fit.fit(assembly, stop_after, accept_changes, fresh)
         elif mode == "evaluate":
             evaluate.evaluate(assembly, checkpoint, weights, sets, watch, accept_changes)
         else:

@@ -16,6 +16,7 @@ import attrs
 import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from drawbar.base.errors import join_key
 from drawbar.base.naming import name_of, names_by_tensor
@@ -213,6 +214,8 @@ def _settings_of(live: Any) -> dict[str, Any]:
     if isinstance(live, Optimizer):
         groups = [{key: group[key] for key in live.defaults.keys() - _SPEED_ONLY} for group in live.param_groups]
         return groups[0] if len(groups) == 1 else {"groups": groups}
+    if isinstance(live, LRScheduler):  # a run steps only a copy of it
+        return {key: value for key, value in live.state_dict().items() if not key.startswith("_")}
     if attrs.has(type(live)) and attrs.inspect(type(live)).is_frozen:
         return {field.name: getattr(live, field.name) for field in attrs.fields(type(live)) if field.init}
     if dataclasses.is_dataclass(live) and getattr(live, "__dataclass_params__").frozen:  # noqa: B009

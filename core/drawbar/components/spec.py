@@ -53,10 +53,12 @@ class ComponentSpec:
     factory: Callable[..., Any] | None = None
     """Takes the options and returns the component; `None` if `target` already is the component."""
 
-    def with_defaults(self, **defaults: Any) -> ComponentSpec:
-        """Fill the options that the factory names and the config leaves out."""
-        named = named_parameters(self.parameters)
-        return attrs.evolve(self, options={**{key: defaults[key] for key in defaults if key in named}, **self.options})
+    def with_defaults(self, nested: bool = False, **defaults: Any) -> ComponentSpec:
+        """Fill the options that the factory names and the config leaves out; with `nested`, also of nested specs."""
+        named, options = named_parameters(self.parameters), self.options
+        if nested:
+            options = _map_nested(options, lambda spec: spec.with_defaults(nested, **defaults))
+        return attrs.evolve(self, options={**{key: defaults[key] for key in defaults if key in named}, **options})
 
     def build(self, *arguments: Any) -> Component:
         options, nested = self.build_options()
@@ -121,7 +123,7 @@ class Resolver:
         if twice := sorted(options.keys() & clashing.keys()):
             raise ConfigError("is given both here and under `options`", join_key(path, twice[0]))
         options |= clashing
-        target = self._find(use, kind, path)
+        target = self.find(use, kind, path)
         parameters, factory = option_parameters(target, kind, passed, options)
         try:
             check_options({name: None for name in provided if name in parameters} | options, parameters, reserved)
@@ -133,7 +135,7 @@ class Resolver:
             raise (error if error.key.startswith(f"{path}.") else error.under(path)) from None
         return ComponentSpec(path, use if isinstance(use, str) else name_of(use), target, options, parameters, factory)
 
-    def _find(self, use: Any, kind: str, path: str) -> Any:
+    def find(self, use: Any, kind: str, path: str) -> Any:
         try:
             if not isinstance(use, str):
                 return use
@@ -154,7 +156,8 @@ class Resolver:
             return value
         if "use" not in value:
             return {key: self._nest(item, kind, annotation, join_key(path, key)) for key, item in value.items()}
-        return self.resolve(value, self._nested_kind(value["use"], kind, annotation), path)
+        provided = ["optimizer"] if kind == "schedules" else []  # as for the parts of a SequentialLR
+        return self.resolve(value, self._nested_kind(value["use"], kind, annotation), path, provided=provided)
 
     def _nested_kind(self, use: Any, kind: str, annotation: str) -> str:
         """A name is looked up in the parent's kind, then in the others. Code is a function if its option says so."""
@@ -164,7 +167,9 @@ class Resolver:
             return kind if kind in kinds or not kinds else kinds[0]
         if re.search(r"\.protocols\.Loss\b", annotation):
             return "losses"
-        return kind if kind in _FUNCTION_ARGUMENTS else "map" if "Callable" in annotation else "models"
+        if "Callable" in annotation and (kind == "schedules" or kind not in _FUNCTION_ARGUMENTS):
+            return "map"
+        return kind if kind in _FUNCTION_ARGUMENTS else "models"
 
 
 def option_parameters(

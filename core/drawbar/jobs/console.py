@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import rich.console
 from rich.text import Text
@@ -51,9 +52,12 @@ class Console:
         self._rank = rank
         self._out, self._err = rich_console(), rich_console(stderr=True)
         self._bar: Progress | None = None
+        self._in_notebook: Any = None
+        """IPython's handle of the output that shows the bar."""
         self._total_steps = 0
         self._next_redraw = 0.0
         self._loss = math.nan
+        self._last: tuple[int, float | None] = 0, None
 
     @contextmanager
     def showing_logs(self) -> Iterator[None]:
@@ -76,23 +80,35 @@ class Console:
     def progress(self, step: int, total_steps: int) -> Iterator[None]:
         self._total_steps = total_steps
         # A notebook or a CI log may force colours, which rich takes for a terminal.
-        if self._rank == 0 and self._out.file.isatty() and not self._out.is_dumb_terminal:
-            self._bar = _progress_bar(self._out)
+        on_terminal = self._out.file.isatty() and not self._out.is_dumb_terminal
+        if self._rank == 0 and (on_terminal or rich.get_console().is_jupyter):
+            self._bar, self._last = _progress_bar(self._out), (step, None)
             self._bar.add_task("", total=total_steps, completed=step, metrics="")
-            self._bar.start()
+            if on_terminal:
+                self._bar.start()
+            else:  # rich's own way needs ipywidgets
+                display = importlib.import_module("IPython.display").display
+                self._in_notebook = display(self._bar.make_tasks_table(self._bar.tasks), display_id=True)
         try:
             yield
         finally:
-            if self._bar:
+            if self._in_notebook:  # there the bar stays
+                self._redraw(*self._last)
+            elif self._bar:
                 self._bar.stop()
-                self._bar = None
+            self._bar = self._in_notebook = None
 
     def step_done(self, step: int, outcome: StepOutcome | None, epochs: float | None) -> None:
+        self._last = step, epochs
         if self._bar is None or time.monotonic() < self._next_redraw:
             return
         self._next_redraw = time.monotonic() + _REDRAW_EVERY_IN_S
         if outcome and isinstance(outcome.loss, float):  # one on a device would have to be waited for
             self._loss = outcome.loss
+        self._redraw(step, epochs)
+
+    def _redraw(self, step: int, epochs: float | None) -> None:
+        assert self._bar is not None
         task = self._bar.tasks[0]
         self._bar.update(task.id, completed=step)
         metrics = [] if math.isnan(self._loss) else [f"loss {format_number(self._loss)}"]
@@ -102,6 +118,8 @@ class Console:
             rate = f"{task.speed:,.1f} steps/s" if task.speed >= 1 else f"{1 / task.speed:,.1f} s/step"
             metrics += [rate, f"{duration((self._total_steps - step) / task.speed)} left"]
         self._bar.update(task.id, metrics="  ".join(metrics), refresh=True)
+        if self._in_notebook:
+            self._in_notebook.update(self._bar.make_tasks_table(self._bar.tasks))
 
     def row(self, step: int, kind: str, row: Mapping[str, float]) -> None:
         values = {name.removeprefix(f"{kind}/"): value for name, value in row.items() if name.startswith(f"{kind}/")}
@@ -160,6 +178,12 @@ def _make_printable(record: logging.LogRecord) -> bool:
     if (text := printable(record.getMessage())) != record.getMessage():
         record.msg, record.args = text, ()
     return True
+
+
+def aligned(lines: Iterable[tuple[str, str]]) -> list[str]:
+    listed = list(lines)
+    width = max((len(label) for label, _ in listed), default=0)
+    return [printable(f"  {label:<{width}}  {text}") for label, text in listed]
 
 
 def headline(values: Mapping[str, float]) -> tuple[dict[str, float], list[str]]:

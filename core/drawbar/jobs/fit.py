@@ -14,8 +14,10 @@ from drawbar.assembly.training import assemble_training
 from drawbar.checkpoint.frozen import FrozenFileRepair
 from drawbar.checkpoint.store import CheckpointStore
 from drawbar.jobs import rank_checks, resume, summaries
-from drawbar.jobs.console import Console, duration
+from drawbar.jobs.console import Console, aligned, duration
+from drawbar.jobs.fresh import start_over
 from drawbar.jobs.past.fork import begin_fork
+from drawbar.jobs.python_errors import as_the_caller_writes
 from drawbar.jobs.split_check import check_before_first_step
 from drawbar.rundir.directory import RunDirectory
 from drawbar.rundir.mirror import Mirror
@@ -23,7 +25,7 @@ from drawbar.train.reporting import ending_job
 from drawbar.train.signals import exit_by_signal
 
 
-@attrs.frozen
+@attrs.frozen(repr=False)
 class FitResult:
     step: int
     finished: bool
@@ -32,11 +34,17 @@ class FitResult:
     """The latest value of each logged name."""
     checkpoint: str | None
 
+    def __repr__(self) -> str:
+        lines = [f"FitResult: {'finished' if self.finished else 'stopped'} at step {self.step:,}"]
+        return "\n".join(lines + aligned(summaries.closing(self.metrics, self.checkpoint)))
 
-def fit(assembly: Assembly, stop_after: int | None, accept_changes: bool) -> FitResult:
+
+def fit(assembly: Assembly, stop_after: int | None, accept_changes: bool, fresh: bool = False) -> FitResult:
     spec, mesh, store = train_spec(assembly.spec), assembly.start_mesh(), CheckpointStore(assembly.save_dir)
     console, signal = Console(mesh.rank), 0
     with console.showing_logs(), ExitStack() as stack:
+        if fresh:
+            mesh.on_rank_zero(lambda: start_over(assembly))
         directory = RunDirectory(assembly.save_dir, mesh, Mirror.of(assembly.training))
         directory.refuse_foreign_files()
         if assembly.training.fork_from:
@@ -54,6 +62,7 @@ def fit(assembly: Assembly, stop_after: int | None, accept_changes: bool) -> Fit
         stack.callback(loop.optimizers.set_mode, training=False)  # leave the model with the weights to use
         if progress.finished and progress.has_spent(job.total_steps or 0) and not directory.ending_is_pending():
             title = f"Nothing to do: the run finished at step {progress.step:,}. Raise the budget to continue."
+            title += f"\nTo start over, pass {as_the_caller_writes('--fresh')}."
         else:
             directory.write_config(job.config_yaml)
             console.table(f"Drawbar {drawbar.__version__}", lines)
@@ -68,7 +77,8 @@ def fit(assembly: Assembly, stop_after: int | None, accept_changes: bool) -> Fit
             title = f"at step {progress.step:,} after {duration(progress.timings.elapsed)}."
             title = f"Finished {title}" if progress.finished else f"Stopped {title}"
             if not (progress.finished or stop_after):
-                title += " The same command resumes from here."
+                without = f" without {as_the_caller_writes('--fresh')}" if fresh else ""
+                title += f" The same command{without} resumes from here."
         console.table(title, summaries.closing(progress.latest, loop.checkpoints.last_path))
     if signal:
         mesh.backend.agree([signal])  # a launcher may kill all ranks once one exits, while a hook is still uploading

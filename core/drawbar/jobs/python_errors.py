@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from drawbar.base.errors import ConfigError, DrawbarError
 from drawbar.base.secret_text import printable, without_secrets
@@ -16,6 +17,12 @@ _OPTIONS = ("checkpoint", "set", "stop-after", "weights")
 _FLAG = re.compile(
     rf"\bdrawbar [a-z-]+ [^`\n,]*|(?<![\w-])--({'|'.join(_SWITCHES + _OPTIONS)})(?![\w-])(?: ([A-Z]+|none|best)\b)?"
 )
+_rewrite: ContextVar[Callable[[str], str]] = ContextVar("rewrite", default=str)
+
+
+def as_the_caller_writes(flag: str) -> str:
+    """For a message that is no error."""
+    return _rewrite.get()(flag)
 
 
 @contextmanager
@@ -36,6 +43,7 @@ def for_python(set_argument: str = "sets") -> Iterator[None]:
     def rewritten(text: str) -> str:
         return printable(_FLAG.sub(argument, text))
 
+    token = _rewrite.set(rewritten)
     try:
         yield
     except DrawbarError as error:
@@ -48,3 +56,5 @@ def for_python(set_argument: str = "sets") -> Iterator[None]:
         if without_secrets(causes) != causes:
             raise error from None
         raise
+    finally:
+        _rewrite.reset(token)

@@ -154,8 +154,11 @@ def _forget_old_metrics(
 
 
 def _refuse(checkpoint: Checkpoint, changes: Sequence[Change]) -> None:
-    advice = "Undo the change, choose another training.save_dir, or continue from there with --accept-changes."
-    if any(change.key.endswith(".total_steps") for change in changes):
+    advice = (
+        "Undo the change, choose another training.save_dir, start over with --fresh, "
+        "or continue from there with --accept-changes."
+    )
+    if any(change.key.endswith((".total_steps", ".T_max")) for change in changes):
         advice = f"A schedule's total_steps follows the budget unless it is set. {advice}"
     if any("probe batch" in change.key for change in changes):
         advice = f"Its code has changed, or it has state that is not in a state_dict. {advice}"
@@ -177,7 +180,8 @@ def _refuse_other_scores(checkpoint: Checkpoint, changes: Sequence[Change]) -> N
 def _refuse_finished(checkpoint: Checkpoint, changes: Sequence[Change]) -> None:
     raise ConfigError(
         f"the run finished at step {checkpoint.step:,}, so no step would be trained with these changes:"
-        f"{_listing(changes)}\nRaise the budget, such as training.num_train_steps, or choose another training.save_dir."
+        f"{_listing(changes)}\nRaise the budget, such as training.num_train_steps, choose another training.save_dir, "
+        "or start over with --fresh."
     )
 
 

@@ -66,6 +66,7 @@ class RunChecks:
             if path == "schedule" or (path.startswith("optimizer.") and path.endswith(".schedule"))
             if not hasattr(component.instance, "state_dict") and not implementations_of(component.instance, path)
         }
+        schedules |= {path: each.factors() for (path, _), each in loop.optimizers.schedulers.items()}
         validation = [each.data for each in self._sets.values() if isinstance(each.data, BoundSource)]
         metrics = {name: loop.evaluator.metrics[name].instance for name in ranked}
         self.probe = Probe(job, list(self._sources.values()), validation, metrics, schedules)

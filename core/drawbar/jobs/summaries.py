@@ -20,6 +20,25 @@ Lines = Iterator[tuple[str, str]]
 """A label and its text."""
 
 
+def configured(assembly: Assembly) -> Lines:
+    """What can be said without building anything."""
+    spec, config, training = assembly.spec, assembly.config, assembly.training
+    yield "model", _name(spec.model)
+    yield from ((path.replace("losses.", "loss "), _name(loss)) for path, loss in spec.losses.items())
+    for key in ("update", "optimizer", "schedule", "backend", "precision"):
+        if (entry := getattr(config, key)) is not None:
+            options = dict(entry) if isinstance(entry, dict) else {"use": entry}
+            use = options.pop("use", "adamw")
+            numbers = [f"{name} {value:g}" for name, value in options.items() if type(value) in (int, float)]
+            yield key, ", ".join([use if isinstance(use, str) else name_of(use), *numbers])
+    if training.num_train_steps or training.num_epochs:
+        length = counted(training.num_train_steps, "step") if training.num_train_steps else f"{training.num_epochs:g} epochs"
+        yield "budget", f"{length}, batches of {training.largest_batch_size:,}"
+    if spec.callbacks:
+        yield "callbacks", ", ".join(each.path.removeprefix("callbacks.") for each in spec.callbacks)
+    yield "save_dir", str(assembly.save_dir)
+
+
 def opening(assembly: Assembly, loop: Loop) -> Lines:
     spec, training, runner = assembly.spec, assembly.training, loop.job.runner
     yield "model", f"{_name(spec.model)}, {_parameters(runner.model)}"

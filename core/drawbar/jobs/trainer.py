@@ -11,18 +11,23 @@ import attrs
 from torch import nn
 
 from drawbar.assembly.builder import Assembly
+from drawbar.assembly.specs import train_spec
 from drawbar.assembly.torch_settings import torch_settings
 from drawbar.base.errors import ConfigError
 from drawbar.base.secret_text import hide_in_messages, secrets_in
 from drawbar.config.loading import load_config, structure_config
 from drawbar.config.origin import Origin
 from drawbar.config.schema import Config, TrainingConfig
-from drawbar.jobs import weight_edits
+from drawbar.jobs import summaries, weight_edits
+from drawbar.jobs.console import aligned
+from drawbar.jobs.dry_run import dry_run
 from drawbar.jobs.evaluate import evaluate
 from drawbar.jobs.fit import FitResult, fit
+from drawbar.jobs.fresh import unused_copy
 from drawbar.jobs.past.replay import Around, ReplayResult, replay
 from drawbar.jobs.predict import PredictResult, predict
 from drawbar.jobs.python_errors import for_python
+from drawbar.jobs.stored_run import StoredRun
 
 
 class Trainer:
@@ -59,6 +64,9 @@ class Trainer:
         with for_python():
             self._assembly = Assembly(structure_config(keywords, origin), origin)
 
+    def __repr__(self) -> str:
+        return "\n".join(["Trainer", *aligned(summaries.configured(self._assembly))])
+
     @property
     def config(self) -> Config:
         return self._assembly.config
@@ -69,15 +77,38 @@ class Trainer:
         with for_python(), torch_settings(self._assembly.training):
             return self._assembly.build_runner(self._assembly.start_mesh()).model
 
-    def fit(self, *, stop_after: int | None = None, accept_changes: bool = False) -> FitResult:
+    def fit(self, *, stop_after: int | None = None, accept_changes: bool = False, fresh: bool = False) -> FitResult:
         """Train, resuming from the newest valid checkpoint in `save_dir` if there is one.
 
-        On Ctrl-C or SIGTERM this saves, then raises `KeyboardInterrupt` or `SystemExit`.
+        With `fresh` it starts over, and the old run is moved aside. On Ctrl-C or SIGTERM this saves, then raises
+        `KeyboardInterrupt` or `SystemExit`.
         """
         if stop_after is not None and stop_after < 1:
             raise ConfigError(f"must be 1 or more, got {stop_after}", "stop_after")
         with self._job():
-            return fit(self._assembly, stop_after, accept_changes)
+            if fresh:
+                self._assembly = unused_copy(self._assembly)
+            return fit(self._assembly, stop_after, accept_changes, fresh)
+
+    def history(self) -> list[dict[str, Any]]:
+        """The rows that the run has logged so far, each with its `step`. An undefined value is NaN."""
+        with for_python():
+            return StoredRun(self._assembly.save_dir.url, self._assembly.training.storage_retry_in_s).history()
+
+    def check_config(self) -> None:
+        """Find the code of every component of training and check its options, without building any."""
+        with self._job():
+            train_spec(self._assembly.spec)
+
+    def dry_run(self, steps: int = 1) -> list[dict[str, Any]]:
+        """Train the first `steps` steps, without loggers or checkpoints, and return their rows. No file is left.
+
+        Components that were given as objects are trained too. All others are built anew for this.
+        """
+        if steps < 1:
+            raise ConfigError(f"must be 1 or more, got {steps}", "steps")
+        with self._job():
+            return dry_run(self._assembly, steps)
 
     def evaluate(
         self,

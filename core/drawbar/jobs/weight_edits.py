@@ -44,6 +44,15 @@ def has_been_in_a_job(runner: ModelRunner) -> bool:
     return runner.has_trained or runner in filled or runner.model in _left
 
 
+def is_as_left(model: object, save_dir: str) -> bool:
+    """Whether the model's last job was in `save_dir`, and no parameter has changed since."""
+    if not isinstance(model, nn.Module) or _left.get(model, ("", {}))[0] != save_dir:
+        return False
+    parameters = {names[0]: parameter for parameter, names in names_by_tensor(model).items()}
+    is_sharded = any(hasattr(each, "to_local") for each in parameters.values())
+    return is_sharded or local_checksums(parameters, lambda _: None) == _left[model][1]
+
+
 def edited(runner: ModelRunner, save_dir: str) -> dict[str, Tensor]:
     """The parameters that differ from how the last job of this run left them. All ranks must call this."""
     folder, before = _left.get(runner.model, ("", {}))

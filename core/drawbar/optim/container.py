@@ -7,6 +7,7 @@ import inspect
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from drawbar.base.protocols import Schedule
 from drawbar.base.tree import leaves
 from drawbar.optim import state as optimizer_state
 from drawbar.optim.master_weights import MasterWeights
-from drawbar.optim.rate import Rate
+from drawbar.optim.rate import Rate, SchedulerRate
+from drawbar.optim.schedulers import Scheduler, SchedulerSpec
 from drawbar.optim.selection import GroupNames, Selection
 from drawbar.optim.state import Read, parameters_of
 
@@ -36,7 +38,7 @@ class Optimizers:
     def __init__(
         self,
         build: Callable[[Mapping[str, str]], list[Optimizer]],
-        schedules: Mapping[str, Schedule | None],
+        schedules: Mapping[str, Schedule | SchedulerSpec | None],
         model: nn.Module,
     ) -> None:
         """`build` is given the name of the optimizer that has stored state for each parameter."""
@@ -45,12 +47,12 @@ class Optimizers:
         self._adopt(build({}))
 
     def _adopt(self, optimizers: list[Optimizer]) -> None:
-        self.optimizers, schedules = optimizers, self._schedules
+        self.optimizers = optimizers
         self.parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
         self._initial = [copy.deepcopy(_settings(group)) for group in self.param_groups]
-        self._rates = [
-            Rate(group.get("lr"), schedules.get(_name(group), schedules[DEFAULT_GROUP])) for group in self.param_groups
-        ]
+        self.schedulers: dict[tuple[str, int], Scheduler] = {}
+        """By config path and the number of their optimizer."""
+        self._rates = [rate for number in range(len(optimizers)) for rate in self._build_rates(number)]
         left_out = self._names.keys() - set(self.parameters)
         self._frozen = [parameter for parameter in left_out if not parameter.requires_grad]
         if idle := sorted(self._names[parameter] for parameter in left_out if parameter.requires_grad):
@@ -64,6 +66,19 @@ class Optimizers:
         self._needing_closure = set(filter(_needs_closure, optimizers))
         self._selections: dict[tuple[str, ...] | None, Selection] = {}
 
+    def _build_rates(self, number: int) -> Iterator[Rate]:
+        optimizer = self.optimizers[number]
+        groups = optimizer.param_groups
+        schedules = [self._schedules.get(_name(group), self._schedules[DEFAULT_GROUP]) for group in groups]
+        for slot, (group, schedule) in enumerate(zip(groups, schedules, strict=True)):
+            if not isinstance(schedule, SchedulerSpec):
+                yield Rate(group.get("lr"), schedule)
+                continue
+            slots = [other for other, each in enumerate(schedules) if each is schedule]
+            if (key := (schedule.component.path, number)) not in self.schedulers:
+                self.schedulers[key] = Scheduler(schedule, optimizer, [groups[each] for each in slots])
+            yield SchedulerRate(group["lr"], partial(self.schedulers[key].values, slots.index(slot)))
+
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -72,15 +87,18 @@ class Optimizers:
     def state(self) -> dict[Tensor, Any]:
         return {parameter: state for optimizer in self.optimizers for parameter, state in optimizer.state.items()}
 
+    def advance_schedulers(self, steps_done: int, epochs_done: float | None) -> None:
+        for scheduler in self.schedulers.values():
+            scheduler.advance(steps_done, epochs_done)
+
     def set_rates(self, steps_done: int) -> None:
         for group, rate in self._groups_with_rates():
             rate.apply(group, steps_done)
 
     def reset_rates(self) -> None:
         """Undo the schedule, so that an optimizer that the user holds can serve another run."""
-        for group, initial in zip(self.param_groups, self._initial, strict=False):
-            if "lr" in initial:
-                group["lr"] = initial["lr"]
+        for group, initial, rate in zip(self.param_groups, self._initial, self._rates, strict=False):
+            group.update({key: initial[key] for key in rate.options() if key in initial})
 
     def refuse_unfrozen(self) -> None:
         if late := [self._names[parameter] for parameter in self._frozen if parameter.requires_grad]:
@@ -212,13 +230,14 @@ class Optimizers:
             {
                 key: value
                 for key, value in (_settings(group) | {"lr": rate.base_in(group)}).items()
-                if isinstance(value, Tensor) or value != initial.get(key)
+                if (isinstance(value, Tensor) or value != initial.get(key)) and (key == "lr" or key not in rate.options())
             }
             for (group, rate), initial in zip(self._groups_with_rates(), self._initial, strict=True)
         ]
         shared = [{key: value for key, value in o.state.items() if isinstance(key, str)} for o in self.optimizers]
         optional = {
             "extra": {key: value for key, value in extra.items() if value},
+            "schedulers": {f"{path} {number}": each.state_dict() for (path, number), each in self.schedulers.items()},
             "master_weights": {self._names[each]: master for each, master in self.masters.of.items()},
             # The checkpoint's model has the weights for evaluation.
             "training_weights": {self._names[p]: p for each in self.with_modes for p in parameters_of(each)},
@@ -263,6 +282,11 @@ class Optimizers:
             for optimizer, shared in zip(self.optimizers, read(saved["shared"], None), strict=False):
                 optimizer.state.update(shared)
         return loaded
+
+    def load_schedulers(self, saved: Mapping[str, Any], read: Read) -> None:
+        for (path, number), scheduler in self.schedulers.items():
+            if state := saved.get("schedulers", {}).get(f"{path} {number}"):
+                scheduler.load_state_dict(read(state, None))
 
     def _names_in_order(self) -> list[list[str]]:
         return [[self._names[parameter] for parameter in parameters_of(each)] for each in self.optimizers]

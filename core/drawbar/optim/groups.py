@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 from torch import nn
@@ -14,10 +15,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from drawbar.base.errors import ConfigError, abridge, suggest
 from drawbar.base.naming import names_by_tensor, plain_name, sparse_parameters
 from drawbar.base.protocols import Schedule
-from drawbar.components.spec import ComponentSpec, Resolver
+from drawbar.components.spec import ComponentSpec, Resolver, option_parameters
 from drawbar.config.strict import structure
 from drawbar.optim.container import DEFAULT_GROUP, Optimizers
 from drawbar.optim.optimizers import is_sharded, muon
+from drawbar.optim.schedulers import SchedulerSpec
+
+_BUDGET_OPTIONS = ("total_steps", "T_max", "num_training_steps")
 
 
 @attrs.frozen
@@ -27,13 +31,14 @@ class _Group:
     optimizer: ComponentSpec
     """The group's own optimizer, or the main one with the group's options on top."""
     shares_main: bool
-    schedule: ComponentSpec | None
+    schedule: ComponentSpec | SchedulerSpec | None
 
 
 class OptimizerSpec:
     """Checked when it is made, and built once the parameters exist."""
 
-    def __init__(self, resolver: Resolver, optimizer: Any, schedule: Any) -> None:
+    def __init__(self, resolver: Resolver, optimizer: Any, schedule: Any, num_epochs: float | None = None) -> None:
+        self._num_epochs = num_epochs
         entry = {} if optimizer is None else optimizer
         entry = {"use": entry} if isinstance(entry, str) or callable(entry) else entry
         groups = {}
@@ -52,20 +57,42 @@ class OptimizerSpec:
         yield from self.schedules(total_steps)
 
     def schedules(self, total_steps: int) -> list[ComponentSpec]:
-        specs = (self._schedule, *(group.schedule for group in self._groups))
-        return [spec.with_defaults(total_steps=total_steps) for spec in specs if spec]
+        specs = self._schedule_specs(total_steps).values()
+        return [spec.component if isinstance(spec, SchedulerSpec) else spec for spec in specs]
 
-    def patterns(self) -> dict[str, list[str]]:
-        return {group.name: group.patterns for group in self._groups}
+    def schedulers(self) -> list[SchedulerSpec]:
+        return [spec for spec in self._schedule_specs(1).values() if isinstance(spec, SchedulerSpec)]
 
-    def build(self, model: nn.Module, by_path: Mapping[str, Schedule]) -> Optimizers:
-        """`by_path` has what was built from `schedules`."""
-        by_group = {group.name: by_path[group.schedule.path] for group in self._groups if group.schedule}
+    def settings(self) -> dict[str, Any]:
+        """What the result depends on besides the options of `specs`, by config key."""
+        settings: dict[str, Any] = {f"optimizer.groups.{group.name}.match": group.patterns for group in self._groups}
+        for spec in self.schedulers():
+            settings |= {f"{spec.component.path}.{key}": getattr(spec, key) for key in ("interval", "metric")}
+        return settings
+
+    def build(self, model: nn.Module, total_steps: int, build_schedule: Callable[[ComponentSpec], Schedule]) -> Optimizers:
+        schedules = {
+            group: spec if isinstance(spec, SchedulerSpec) else build_schedule(spec)
+            for group, spec in self._schedule_specs(total_steps).items()
+        }
 
         def build(stored_with: Mapping[str, str]) -> list[Optimizer]:
             return [self._given(model)] if self._main.factory is None else self._build_optimizers(model, stored_with)
 
-        return Optimizers(build, by_group | {DEFAULT_GROUP: by_path.get("schedule")}, model)
+        return Optimizers(build, {DEFAULT_GROUP: None} | schedules, model)
+
+    def _schedule_specs(self, total_steps: int) -> dict[str, ComponentSpec | SchedulerSpec]:
+        """By the name of their group, and with the budget filled in."""
+        specs: dict[str, ComponentSpec | SchedulerSpec] = {}
+        for name, spec in {DEFAULT_GROUP: self._schedule, **{each.name: each.schedule for each in self._groups}}.items():
+            if isinstance(spec, SchedulerSpec):
+                budget = total_steps if spec.interval == "step" else math.ceil(self._num_epochs or 0) or None
+                has_length = budget is None or "epochs" in spec.component.options
+                component = spec.component.with_defaults(**({} if has_length else dict.fromkeys(_BUDGET_OPTIONS, budget)))
+                specs[name] = attrs.evolve(spec, component=component, budget=budget)
+            elif spec is not None:
+                specs[name] = spec.with_defaults(total_steps=total_steps)
+        return specs
 
     def _resolve_group(self, resolver: Resolver, main: dict[str, Any], name: str, entry: dict[str, Any]) -> _Group:
         path, entry = f"optimizer.groups.{name}", dict(entry)
@@ -169,8 +196,22 @@ def _call(spec: ComponentSpec, groups: list[dict[str, Any]]) -> list[Optimizer]:
     return optimizers
 
 
-def _resolve_schedule(resolver: Resolver, entry: Any, path: str) -> ComponentSpec | None:
-    use = entry.get("use") if isinstance(entry, dict) else entry
-    if isinstance(use, LRScheduler) or "torch.optim.lr_scheduler" in str(use):
-        raise ConfigError("is a torch scheduler. Give a name, or a function from the step to a factor.", path)
-    return None if entry is None else resolver.resolve(entry, "schedules", path, provided=["total_steps"])
+def _resolve_schedule(resolver: Resolver, entry: Any, path: str) -> ComponentSpec | SchedulerSpec | None:
+    if entry is None:
+        return None
+    options = dict(entry) if isinstance(entry, dict) else {"use": entry}
+    target = resolver.find(options.get("use"), "schedules", path)
+    if not isinstance(target, LRScheduler) and "optimizer" not in option_parameters(target, "schedules")[0]:
+        return resolver.resolve(entry, "schedules", path, provided=["total_steps"])
+    interval = structure(options.pop("interval", "step"), Literal["step", "epoch"], f"{path}.interval")
+    metric = structure(options.pop("metric", None), str | None, f"{path}.metric")
+    if metric and interval == "epoch":
+        advice = "The scheduler steps whenever its metric is logged: set training.eval_every_n_epochs."
+        raise ConfigError(f"cannot be given together with `metric`. {advice}", f"{path}.interval")
+    if isinstance(target, LRScheduler):
+        if others := options.keys() - {"use"}:
+            raise ConfigError("is no option, since the scheduler is already built", f"{path}.{min(others)}")
+        return SchedulerSpec(ComponentSpec(path, None, target), interval, metric)
+    provided = ["optimizer", *_BUDGET_OPTIONS]
+    component = resolver.resolve(options, "schedules", path, provided=provided, reserved=["interval", "metric"])
+    return SchedulerSpec(component, interval, metric)

@@ -44,7 +44,7 @@ class ArtifactFiles:
 
     def _claim(self, name: str, step: int, extension: str, content: bytes) -> str:
         """The usual path may be taken: by a user's file, or by a name that the file system treats as the same."""
-        stem = f"{_folder_name(name)}/step-{step:09d}"
+        stem = _stem(name, step)
         for number in itertools.count():
             path = f"{stem}.{number}.{extension}" if number else f"{stem}.{extension}"
             if (owner := self._index.name_at(path)) == name:
@@ -53,6 +53,16 @@ class ArtifactFiles:
                 self._index.add(step, path, name)
                 break
         return path
+
+
+def artifact_file(artifact: Artifact, step: int) -> tuple[str, bytes]:
+    """The relative path and the content that the artifact has in `artifacts/`."""
+    extension, content = _encode(artifact)
+    return f"{_stem(artifact.name, step)}.{extension}", content
+
+
+def _stem(name: str, step: int) -> str:
+    return f"{_folder_name(name)}/step-{step:09d}"
 
 
 def _folder_name(name: str) -> str:

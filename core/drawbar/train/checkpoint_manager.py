@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -23,6 +24,7 @@ from drawbar.components.state import on_device, without_changed
 from drawbar.optim.container import Optimizers
 from drawbar.train.run import Job
 
+_SETS_RATES = re.compile(r"(optimizer\..*\.)?schedule\b.*|optimizer(\.groups\.[^.]+)?(\.lr|\.match)?")
 _log = logging.getLogger("drawbar")
 
 
@@ -176,6 +178,8 @@ class CheckpointManager:
         section = checkpoint.section("optimizer", shard_of)
         same_options = report.fits and not any(key.startswith("optimizer") for key in changed)
         self._optimizers.load_state_dict(section.tree, section.read, set(report.loaded), same_options)
+        if not any(_SETS_RATES.fullmatch(key) for key in changed):
+            self._optimizers.load_schedulers(section.tree, section.read)
         return report.fits
 
     def _refuse_lost_state(self, checkpoint: Checkpoint, shared: Any, of_ranks: list[Any]) -> None:

@@ -18,7 +18,7 @@ from drawbar.data.workers import are_done
 from drawbar.optim.container import Optimizers
 from drawbar.train.checkpoint_manager import CheckpointManager
 from drawbar.train.evaluation import Evaluator
-from drawbar.train.progress import StepOutcome, Timings
+from drawbar.train.progress import INCOMPLETE, StepOutcome, Timings
 from drawbar.train.reporting import Reporter, warn_of
 from drawbar.train.run import Job
 from drawbar.train.signals import SignalHandler
@@ -100,6 +100,7 @@ class Loop:
             wait_for_reads(self.loader.next_reads(), job.runner.mesh, lambda: self.signals.received)
         batch = self.loader.next()
         data_wait = perf_counter() - start
+        self.optimizers.advance_schedulers(progress.step, progress.epochs)
         self.optimizers.set_rates(progress.step)
         job.runner.begin_step(progress.step + 1)
         if "on_step_start" in job.hooks.implemented:
@@ -150,6 +151,8 @@ class Loop:
             return
         self.job.progress.add_row(kind, row)
         self.reporter.log(kind, row)
+        for scheduler in self.optimizers.schedulers.values() if f"{kind}/{INCOMPLETE}" not in row else ():
+            scheduler.observe(kind, row)
         keep = self.job.config.training.keep_best
         if keep and keep.metric.startswith(f"{kind}/") and keep.metric not in row:
             with self._saving_on_error():

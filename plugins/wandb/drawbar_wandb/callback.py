@@ -15,7 +15,6 @@ import drawbar
 from drawbar_wandb.coarse_means import CoarseMeans
 from drawbar_wandb.connection import Connection
 from drawbar_wandb.media import key_of, media_of
-from drawbar_wandb.run_id import persistent_id
 
 _SETTING_OF_OPTION = {
     **{option: option for option in ("project", "entity", "mode")},
@@ -138,7 +137,7 @@ class WandB:
         settings = {
             **dict(setting for variable, setting in defaults.items() if variable not in os.environ),
             **{setting: getattr(self, option) for option, setting in _SETTING_OF_OPTION.items()},
-            "run_id": persistent_id(folder, given_id and given_id + suffix),
+            "run_id": drawbar.persistent_id(folder / "wandb.json", given_id and given_id + suffix),
             "run_name": name + suffix,
             "init_timeout": self.timeout_in_s,
             "finish_timeout": self.timeout_in_s,

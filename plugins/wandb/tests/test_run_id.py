@@ -4,11 +4,10 @@ from pathlib import Path
 import pytest
 
 import drawbar
-from drawbar_wandb.run_id import persistent_id
 
 
 def id_of(folder, given=None):
-    return persistent_id(drawbar.Location(folder), given)
+    return drawbar.persistent_id(drawbar.Location(folder) / "wandb.json", given)
 
 
 def test_a_copy_gets_an_id_of_its_own_and_keeps_it():

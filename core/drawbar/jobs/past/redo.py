@@ -34,9 +34,13 @@ def past_config(assembly: Assembly, route: Route, stack: ExitStack) -> tuple[Con
     config, origin = assembly.config, assembly.spec.origin
     if route.settings is not None:
         config, origin = with_settings(config, origin, route.settings)
+    return in_temporary_folder(config, stack), origin
+
+
+def in_temporary_folder(config: Config, stack: ExitStack) -> Config:
     unset = dict.fromkeys(["artifact_mirror", "fork_from", "keep_best", "checkpoint_max_to_keep"])
     changes: dict[str, Any] = {"save_dir": stack.enter_context(tempfile.TemporaryDirectory()), **unset}
-    return attrs.evolve(config, training=attrs.evolve(config.training, **changes)), origin
+    return attrs.evolve(config, training=attrs.evolve(config.training, **changes))
 
 
 class RowWatcher:

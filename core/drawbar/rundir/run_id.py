@@ -1,4 +1,4 @@
-"""The id of the W&B run is stored in a file of its own, because a run may be killed before its first checkpoint."""
+"""A logger's id for a run. It has a file of its own, because a run may be killed before its first checkpoint."""
 
 from __future__ import annotations
 
@@ -7,44 +7,45 @@ import os
 import secrets
 from typing import Any
 
-import drawbar
+from drawbar.base.errors import ConfigError, DrawbarError
+from drawbar.base.storage import Location
 
-_FILE, _FORMAT = "wandb.json", 1
+_FORMAT = 1
 
 
-def persistent_id(folder: drawbar.Location, given: str | None) -> str:
-    """`given`, or else the stored id, or else a new one. It is stored before W&B starts.
+def persistent_id(file: Location, given: str | None = None) -> str:
+    """`given`, or else the id in `file`, or else a new one. It is stored there.
 
-    A run that was moved keeps its id. A copy gets a new one, so that two runs never log to one W&B run.
+    A run that was moved keeps its id. A copy gets a new one, so that two runs never log to one place.
     """
-    content = (file := folder / _FILE).read_if_present()
+    content, folder = file.read_if_present(), file.parent
     stored = _parse(content)
     if content is not None and stored is None:
         if given:
             return given  # the file may be someone else's, so it is not replaced
-        advice = "Give the id, or remove the file to start a new W&B run."
-        raise drawbar.ConfigError(f"{file} is damaged, or from a newer drawbar-wandb. {advice}", "id")
-    run_id = given or (stored["id"] if stored and not _is_copy(folder, stored) else secrets.token_hex(6))
+        advice = "Give the id, or remove the file to log to a new run."
+        raise ConfigError(f"{file} is damaged, or from a newer Drawbar. {advice}", "id")
+    run_id = given or (stored["id"] if stored and not _is_copy(folder, file.name, stored) else secrets.token_hex(6))
     if (wanted := {"format": _FORMAT, "id": run_id, "folder": _address(folder)}) != stored:
         file.write(json.dumps(wanted).encode() + b"\n")
     return run_id
 
 
-def _is_copy(folder: drawbar.Location, stored: dict[str, Any]) -> bool:
+def _is_copy(folder: Location, name: str, stored: dict[str, Any]) -> bool:
     """Whether the folder in which the id was stored is another one, and still has that id."""
     if not isinstance(address := stored.get("folder"), str) or address == _address(folder):
         return False
     try:
-        original = drawbar.Location(address, folder.retry_in_s)
-        if (theirs := _parse((original / _FILE).read_if_present())) is None:
+        original = Location(address, folder.retry_in_s)
+        if (theirs := _parse((original / name).read_if_present())) is None:
             return False
         is_same = folder.is_local and original.is_local and os.path.samefile(folder.path, original.path)
-    except (drawbar.DrawbarError, OSError, TypeError, ValueError):
+    except (DrawbarError, OSError, TypeError, ValueError):
         return True  # the original may still be in use, and a new id overwrites nothing
     return theirs["id"] == stored["id"] and not is_same
 
 
-def _address(folder: drawbar.Location) -> str:
+def _address(folder: Location) -> str:
     """Unlike the URL, this has no login."""
     return os.path.realpath(folder.path) if folder.is_local else str(folder.fs.unstrip_protocol(folder.path))
 

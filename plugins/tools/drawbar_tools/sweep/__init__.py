@@ -1,0 +1,1 @@
+"""`drawbar sweep`: `space` reads the arguments, a search proposes trials, and `processes` runs them."""
