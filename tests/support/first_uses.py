@@ -117,6 +117,15 @@ def mixers():
     assert tiny_run(train_data=data, mixer=mixer, loss=lambda model, batch: model(batch["inputs"]).mean()).finished
 
 
+def mlflow():
+    """The tests' server needs more than a client does, so this one is away."""
+    import mlflow_server
+
+    os.environ.update(mlflow_server.QUIET)
+    options = {"tracking_uri": mlflow_server.unused_url(), "timeout_in_s": 0.5}
+    assert tiny_run(callbacks={"mlflow": options, "publisher": Publisher()}).finished
+
+
 def precision():
     assert all(tiny_run(precision=name).finished for name in ("bf16", "fp16", "tf32"))
 
@@ -142,6 +151,8 @@ def tools():
     )
     _command("run", "run.yaml")
     _command("replay", "run.yaml", "--step=2", "--blame", "--save=batch")
+    _command("compare", "runs/run", "--plot=curves.png")
+    _command("average", "runs/run", "mean.safetensors", "--last=1")
 
 
 def updates():

@@ -45,8 +45,6 @@ class RunChecks:
         self._assembly, self._signature, self._runner = assembly, built.signature, job.runner
         self._sources, self._sets = loop.loader.planner.sources, loop.evaluator.sets
         self._checkpoints = loop.checkpoints
-        self.scores_since = 0
-        """The first step whose score counts for `keep_best`."""
         self.ranked_set = next((name for name in self._sets if keep and keep.metric.startswith(f"eval/{name}/")), None)
         self._ranked_metric = keep.metric.removeprefix(f"eval/{self.ranked_set}/") if keep else ""
         add_frozen_weights(self._signature, job.runner.frozen)
@@ -68,6 +66,7 @@ class RunChecks:
             if path == "schedule" or (path.startswith("optimizer.") and path.endswith(".schedule"))
             if not hasattr(component.instance, "state_dict") and not implementations_of(component.instance, path)
         }
+        schedules |= {path: each.factors() for (path, _), each in loop.optimizers.schedulers.items()}
         validation = [each.data for each in self._sets.values() if isinstance(each.data, BoundSource)]
         metrics = {name: loop.evaluator.metrics[name].instance for name in ranked}
         self.probe = Probe(job, list(self._sources.values()), validation, metrics, schedules)

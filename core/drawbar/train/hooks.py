@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from contextlib import suppress
 from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
