@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -121,8 +120,11 @@ def _parting(first: _Run, other: _Run, chosen: dict[str, Any]) -> dict[str, Any]
 
 
 def _labels(names: list[str]) -> list[str]:
-    shared = os.path.commonprefix(names).rpartition("/")[0]
-    return [name.removeprefix(f"{shared}/") if shared else name for name in names]
+    """Without the folders that all share."""
+    parts = [name.split("/") for name in names]
+    while all(len(each) > 1 and each[0] == parts[0][0] for each in parts):
+        parts = [each[1:] for each in parts]
+    return list(map("/".join, parts))
 
 
 def _print(rows: list[dict[str, Any]], labels: list[str], keys: list[str], modes: dict[str, Mode | None]) -> None:

@@ -28,7 +28,7 @@ class _Running:
 def run_trials(
     search: Search, jobs: int, arguments_of: Callable[[Trial], Sequence[str]]
 ) -> Generator[Trial, None, None]:
-    """Yields each trial when it has ended. A finished run is started too, since only it can tell if its code changed."""
+    """Yields each trial as it ends. A finished run is started too, since only it can tell if its code changed."""
     waiting, running = search.trials(), dict[int, _Running]()
     with tempfile.TemporaryDirectory() as scratch:
         try:
