@@ -72,6 +72,7 @@ def test_data_in_the_folder_stays_and_a_start_from_the_old_run_is_refused():
     assert_same_run("run", "run.old-1")
     with pytest.raises(drawbar.ConfigError, match="initial_checkpoint_dir: is in the run that"):
         trainer(training={"initial_checkpoint_dir": "run"}).fit(fresh=True)
+    trainer(".").fit()
     with pytest.raises(drawbar.ConfigError, match="holds the working directory"):
         trainer(".").fit(fresh=True)
 

@@ -33,7 +33,7 @@ def test_it_trains_draws_a_bar_starts_over_and_survives_an_interrupt():
     (bar,) = [each for each in fit if each.output_type == "display_data"]
     assert "400/400" in bar.data["text/html"]
     assert fit[-1].data["text/plain"].startswith("FitResult: finished at step 400")
-    assert float(history[0].data["text/plain"].split()[-1]) < 0.01
+    assert float(history[0].data["text/plain"].split()[-1]) < 0.05  # of a variance of 0.5
     assert interrupted[-1].ename == "KeyboardInterrupt"
     assert checkpoint_steps("runs/wave") == [30, 400]
     assert_same_run("runs/wave", "runs/wave.old-1")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Collection
+from pathlib import PurePosixPath
 
 from drawbar.base import lock
-from drawbar.base.deletion import delete_files
+from drawbar.base.deletion import delete_files, delete_if_empty
 from drawbar.base.storage import Location, explaining
 
 _OF_THE_LEASE = (".lease", ".owner")
@@ -41,4 +42,6 @@ def _copy_and_delete(folder: Location, aside: Location, keep: Collection[str]) -
         folder.fs.makedirs((aside / path).parent.path, exist_ok=True)
         folder.fs.cp_file((folder / path).path, (aside / path).path)
     delete_files(folder, [path for path in paths if path != "config.yaml"])
+    for inner in sorted({str(parent) for path in paths for parent in PurePosixPath(path).parents[:-1]}, reverse=True):
+        delete_if_empty(folder / inner)
     delete_files(folder, ["config.yaml"])  # last, since it marks what is left as a run

@@ -32,7 +32,8 @@ def test_keys_scores_and_the_step_at_which_runs_part(line, cli, tmp_path):
 def test_it_fits_80_columns_and_shows_names_as_text(line, cli):
     for number in range(5):
         values = [f"optimizer.{key}={number / 10}" for key in ("momentum", "dampening", "weight_decay")]
-        train(line, f"runs/[red]$x^$\x1b{number}", *values, f"training.seed={number}", stop_after=4)
+        train(line, "runs/new", *values, f"training.seed={number}", stop_after=4)
+        Path("runs/new").rename(f"runs/[red]$x^$\x1b{number}")
     metrics = [f"--metric={name}" for name in ("train/loss", "eval/dev/loss", "train/lr")]
     for _ in range(2):  # the second plot replaces the first
         output = cli("compare", "runs", *metrics, "--plot=curves.png").output
