@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -23,7 +24,7 @@ class _DefaultInterval(int):
 
 
 _DEFAULT_INTERVAL = _DefaultInterval(1000)
-_parameters_of = functools.cache(parameters_of)
+_parameters_of: Callable[[Any], dict[str, inspect.Parameter]] = functools.cache(parameters_of)
 
 
 def _check_fields(instance: Any) -> None:

@@ -92,7 +92,7 @@ def _try_training(assembly: Assembly, spec: specs.TrainSpec, mesh: Mesh, console
 
 def _try_step(loop: Loop) -> str:
     loop.optimizers.set_rates(0)
-    check_before_first_step(loop)
+    check_before_first_step(loop, None)
     while not (batch := loop.loader.next()).parts:  # one of `skip_steps`
         pass
     loop.job.runner.begin_step(1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 import tempfile
 import time
@@ -16,7 +17,7 @@ import yaml
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-_ID_TAG = "drawbar.id"
+_ID_TAG, _LOSS = "drawbar.id", "train/loss"
 _MAX_KEY, _MAX_VALUE = 230, 6000
 
 
@@ -34,6 +35,7 @@ class RemoteRun:
 
     _id: str = attrs.field(init=False, default="")
     _last_steps: dict[str, int] = attrs.field(init=False, factory=dict)
+    _losses: dict[int, float] = attrs.field(init=False, factory=dict)
     _has_changed: bool = attrs.field(init=False, default=False)
 
     def open(self) -> None:
@@ -52,14 +54,15 @@ class RemoteRun:
             tag: text for tag, text in changed.items() if text != run.data.tags.get(tag, stored[tag.partition(".")[2]])
         }
         params = [Param(key, text) for key, text in values.items() if key not in stored]
-        self._has_changed = bool(found and (changed or params))
         self.client.log_batch(
             self._id, params=params, tags=[RunTag(*each) for each in {**self.tags, **changed}.items()]
         )
         self.client.update_run(self._id, status="RUNNING")
 
     def log_rows(self, rows: Sequence[Mapping[str, Any]], are_new: bool) -> None:
-        """MLflow cannot delete points. So steps that it has are left out, unless they now have other settings."""
+        """MLflow cannot delete points. So steps that it has are left out, unless they now have another loss."""
+        if are_new and not self._has_changed:
+            self._has_changed = any(map(self._has_another_loss, rows))
         now = int(time.time() * 1000)
         points = [Metric(_key(name), row[name], now, row["step"]) for row in rows for name in row if name != "step"]
         if not are_new or (self.steps_in_order and not self._has_changed):
@@ -67,6 +70,13 @@ class RemoteRun:
         for start in range(0, len(points), 1000):
             self.client.log_batch(self._id, metrics=(batch := points[start : start + 1000]))
             self._last_steps |= {each.key: each.step for each in batch}
+
+    def _has_another_loss(self, row: Mapping[str, Any]) -> bool:
+        if not math.isfinite(loss := row.get(_LOSS, math.nan)) or row["step"] > self._last_steps.get(_LOSS, -1):
+            return False
+        if not self._losses:
+            self._losses = {each.step: each.value for each in self.client.get_metric_history(self._id, _LOSS)}
+        return not math.isclose(self._losses.get(row["step"], loss), loss, rel_tol=1e-4)
 
     def log_file(self, path: str, content: bytes) -> None:
         folder, _, name = path.replace("%", "_").rpartition("/")

@@ -107,4 +107,4 @@ def test_a_resume_sends_what_an_absent_server_missed(caplog):
 
 def test_the_contract():
     assert_offers_only("drawbar-mlflow", callbacks=["mlflow"])
-    testing.check_callback("mlflow", ranks=1)
+    testing.check_callback("mlflow", ranks=1, ignore=["_uploader*"])

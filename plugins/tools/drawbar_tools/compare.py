@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -88,7 +89,12 @@ def _find(path: str) -> list[drawbar.StoredRun]:
 
 def _read(run: drawbar.StoredRun) -> _Run:
     """Where training and a separate job evaluated the same step, training's value counts."""
-    return _Run(str(run.save_dir), dict(_flattened(run.config())), curves_of(run.evaluations() + run.history()))
+    config = dict(_flattened(run.config()))
+    inside = f"{config.get('training.save_dir')}/"
+    for key, value in config.items():  # paths that follow save_dir are no difference
+        if isinstance(value, str) and value.startswith(inside):
+            config[key] = "${training.save_dir}/" + value.removeprefix(inside)
+    return _Run(str(run.save_dir), config, curves_of(run.evaluations() + run.history()))
 
 
 def _flattened(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -114,7 +120,8 @@ def _parting(first: _Run, other: _Run, chosen: dict[str, Any]) -> dict[str, Any]
                 if name.startswith("eval/") or (same_interval and (step - 1) // interval not in uneven):
                     pairs.append((step, name, curve[step], other.curves[name][step]))
     differing = [each for each in pairs if each[2] != each[3] and not (math.isnan(each[2]) and math.isnan(each[3]))]
-    step, metric, *values = min(differing, default=(None, None))
+    earliest: Sequence[Any] = min(differing, key=lambda each: (each[0], each[1] != "train/loss"), default=(None, None))
+    step, metric, *values = earliest
     agreed = max((each[0] for each in pairs if step is None or each[0] < step), default=None)
     return {"step": step, "metric": metric, "values": values, "same_up_to": agreed}
 
@@ -152,11 +159,16 @@ def _print(rows: list[dict[str, Any]], labels: list[str], keys: list[str], modes
     else:
         print_table(["", *keys], [[number, *each] for number, each in zip(numbers, values, strict=True)])
     print_line()
-    by_verdict: dict[str, list[str]] = {}
-    for number, row in zip(numbers[1:], rows[1:], strict=True):
+    by_verdict: dict[str, list[int]] = {}
+    for number, row in enumerate(rows[1:], 2):
         by_verdict.setdefault(_verdict(row["parts_from_first"], len(rows) == 2), []).append(number)
     for verdict, alike in by_verdict.items():
-        print_line(f"{', '.join(alike)} against #1: {verdict}")
+        print_line(f"{_spans(alike)} against #1: {verdict}")
+
+
+def _spans(numbers: list[int]) -> str:
+    spans = [[n for _, n in each] for _, each in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"#{span[0]}" + (f" to #{span[-1]}" if span[1:] else "") for span in spans)
 
 
 def _verdict(parting: dict[str, Any], with_values: bool) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -73,7 +74,7 @@ def find_lr(
     curve = dict(zip(rates, _smoothed(losses), strict=True))
     suggestion = _suggest(rates, losses)
     if file:
-        plots.draw(file, {"train/loss, smoothed": {"loss": curve}}, "learning rate", suggestion)
+        plots.draw(file, {"train/loss, smoothed": {"loss": _before_blowing_up(curve)}}, "learning rate", suggestion)
     if as_json:
         points = [{"lr": rate, "loss": loss, "smoothed": curve[rate]} for rate, loss in zip(rates, losses, strict=True)]
         print_json({"suggested_lr": suggestion, "curve": points})
@@ -89,6 +90,14 @@ def _smoothed(losses: Sequence[float]) -> list[float]:
         total, weight = _SMOOTHING * total + loss, _SMOOTHING * weight + 1
         means.append(total / weight)
     return means
+
+
+def _before_blowing_up(curve: dict[float, float]) -> dict[float, float]:
+    """What comes after would dwarf the fall."""
+    losses = list(curve.values())
+    lowest = min(range(len(losses)), key=losses.__getitem__, default=0)
+    ceiling = 2 * max(losses[: lowest + 1], default=0) - min(losses, default=0)
+    return dict(itertools.takewhile(lambda point: point[1] <= ceiling, curve.items()))
 
 
 def _suggest(rates: Sequence[float], losses: Sequence[float]) -> float | None:

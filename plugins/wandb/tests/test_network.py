@@ -103,8 +103,8 @@ class Killer:
 class Flood:
     @drawbar.hookimpl
     def on_step_end(self, run):
-        for number in range(10):
-            run.record(f"{'long' * 1500}/{number}", number)
+        for number in range(300):
+            run.record(f"{'long' * 48}/{number}", number)
 """
 
 

@@ -122,7 +122,7 @@ def _check_configs(config: str, space: Space) -> drawbar.TrainingConfig:
 def _objective(
     config: str, space: Space, training: drawbar.TrainingConfig, metric: str | None, mode: Mode | None
 ) -> _Objective:
-    keep_best = training.keep_best and attrs.asdict(training.keep_best)
+    keep_best = attrs.asdict(training.keep_best) if training.keep_best else None
     names: list[str] = []
     for point in space.corners():
         with suppress(Exception):  # the run itself will report that

@@ -64,7 +64,7 @@ class OptunaSearch:
 
     def should_prune(self, trial: Trial) -> bool:
         self._report(trial)
-        return self._asked[trial].should_prune()
+        return bool(self._asked[trial].should_prune())
 
     def ended(self, trial: Trial) -> None:
         asked, value = self._asked[trial], self._value_of(self._report(trial))

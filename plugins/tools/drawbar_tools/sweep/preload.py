@@ -4,5 +4,5 @@ import torch
 
 import drawbar
 
-assert drawbar.Trainer
+Trainer = drawbar.Trainer  # drawbar imports its modules when a name is first used
 torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports torch's compiler
