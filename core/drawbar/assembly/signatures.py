@@ -88,7 +88,7 @@ def add_source(signature: Signature, key: str, source: BoundSource, spec: DataSp
         signature.add(key + suffix, value)
     if spec.sampler is not None:
         signature.add_component(spec.sampler, key=f"{key}.sampler")
-    if (fingerprint := fingerprint_of(source.dataset)) is None:
+    if (fingerprint := source.fingerprint) is None:
         signature.add_movable(spec.source, key)
     if probe is not None:
         signature.allow_move(key)
@@ -105,7 +105,7 @@ def add_checksums(signature: Signature, key: str, source: BoundSource, workers: 
         sums, evidence = dict[str, Any](), dict[str, str | None]()
         with suppress(TypeError):  # a method of that name that takes arguments is not for Drawbar
             sums[f"{key} (checksum)"] = fingerprint_of(source.dataset, "checksum")
-        if fingerprint_of(source.dataset) is not None:
+        if source.fingerprint is not None:
             return sums, evidence, True
         if not source.iterable:
             if repeatable := signature.values[f"{key} (content)"] is not None or _reads_alike(source, workers):
@@ -138,7 +138,7 @@ def _reads_alike(source: BoundSource, workers: Workers) -> bool:
 
 def _probe(source: BoundSource, workers: Workers) -> str | None:
     """A digest of a few samples, for a source that has no fingerprint; `None` if two reads of them differ."""
-    if source.iterable or fingerprint_of(source.dataset) is not None:
+    if source.iterable or source.fingerprint is not None:
         return None
     # In a worker if there is one: a source may open files when first read, and forks must not share those.
     digest: str | None = workers.submit("probe", source.path)()

@@ -16,7 +16,6 @@ from drawbar.base.errors import DrawbarError
 from drawbar.base.tree import copied
 from drawbar.comm.mesh import Mesh
 from drawbar.comm.rank_consistency import require_same_samples
-from drawbar.components.signature import fingerprint_of
 from drawbar.data.dummy_batches import DummyBatches
 from drawbar.data.plan import Cursor, Planner, Samples, span
 from drawbar.data.reading import BatchPart, Given, Key
@@ -113,7 +112,7 @@ class BatchFetcher:
         """Once for each indexed source without a fingerprint. A stream compares its samples as they pass."""
         if self.mesh and self._in_step and source.path not in self._compared:
             self._compared.add(source.path)
-            if not source.iterable and fingerprint_of(source.dataset) is None:
+            if not source.iterable and source.fingerprint is None:
                 require_same_samples(self.mesh, source.path, self.workers.submit("seeded_probe", source.path)())
 
     def has_room(self, reads_under_way: int) -> bool:

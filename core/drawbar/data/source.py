@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import cached_property
 from typing import Any
 
 import attrs
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from drawbar.base.errors import ConfigError
 from drawbar.base.rng import derive_seed
+from drawbar.components.signature import fingerprint_of
 from drawbar.data.order import Indices, permute
 from drawbar.data.sampler import SamplerOrder
 
@@ -72,6 +74,11 @@ class BoundSource:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "sampler": None}  # a spawned worker is sent indices, and a sampler may not pickle
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """Asked for once, since it may read remote files."""
+        return fingerprint_of(self.dataset)
 
     @property
     def has_batch_sampler(self) -> bool:

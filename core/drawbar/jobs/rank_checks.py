@@ -11,7 +11,6 @@ from drawbar.assembly.builder import Assembly
 from drawbar.assembly.training import Training
 from drawbar.comm.mesh import Mesh
 from drawbar.comm.rank_consistency import require_same
-from drawbar.components.signature import fingerprint_of
 from drawbar.data.source import BoundSource
 
 _MAY_DIFFER_IN_TRAINING = ("device", "num_workers", "threads", "compile", "storage_retry_in_s")
@@ -38,6 +37,6 @@ def for_sources(assembly: Assembly, mesh: Mesh, sources: Iterable[object], more:
     values = {f"training.{key}": getattr(assembly.training, key) for key in _SAME_IN_EVERY_MODE} | dict(more)
     for each in sources:
         if isinstance(each, BoundSource):
-            values |= {f"{each.path} (samples)": each.length, f"{each.path} (content)": fingerprint_of(each.dataset)}
+            values |= {f"{each.path} (samples)": each.length, f"{each.path} (content)": each.fingerprint}
             values |= {each.path + suffix: value for suffix, value in each.order_settings().items()}
     require_same(mesh, values)
