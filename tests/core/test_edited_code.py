@@ -250,6 +250,27 @@ def test_a_finished_run_is_evaluated_again_on_another_validation_set():
     assert metrics["eval/main/loss"] == pytest.approx(squared(run.model, batch).item())
 
 
+class Constant:
+    def __init__(self, value):
+        self.value = value
+
+    def reset(self):
+        pass
+
+    def update(self, batch, result):
+        pass
+
+    def compute(self, gather):
+        return self.value
+
+
+def test_a_finished_run_is_evaluated_again_with_a_changed_metric_and_keeps_its_best():
+    for value in (1, 2):
+        keys = {"validation_data": rows(), "metrics": {"set": {"constant": {"use": Constant, "value": value}}}}
+        result = trainer(4, {"keep_best": {"metric": "eval/main/loss"}}, **keys).fit()
+        assert result.metrics["eval/main/constant"] == value
+
+
 def test_scores_of_another_validation_set_do_not_count():
     def make(steps, shift):
         keeping = {"eval_every_n": 2, "keep_best": {"metric": "eval/main/loss"}}

@@ -53,6 +53,14 @@ def test_a_trained_model_is_refused_until_it_is_reset():
     assert_same_run("run", "run.old-1")
 
 
+def test_an_optimizer_that_has_stepped_is_refused():
+    optimizer = torch.optim.Adam((model := tiny.network()).parameters())
+    trainer(model=model, optimizer=optimizer).fit()
+    model.load_state_dict(tiny.network().state_dict())
+    with pytest.raises(drawbar.ConfigError, match="optimizer: has the state that an earlier job left"):
+        trainer(model=model, optimizer=optimizer).fit(fresh=True)
+
+
 def test_a_second_fit_says_what_to_pass(capsys):
     trainer().fit()
     trainer().fit()
@@ -89,8 +97,10 @@ def test_a_running_job_is_not_moved():
 def test_a_requeued_job_starts_over_only_once(monkeypatch):
     trainer().fit()
     monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "drawn for one launch")
     trainer().fit(fresh=True, stop_after=2)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "and for the next")
     trainer().fit(fresh=True)
     assert checkpoint_steps("run") == [2, 4]
     monkeypatch.setenv("SLURM_JOB_ID", "8")

@@ -254,3 +254,101 @@ def test_a_replay_offers_the_samples_and_their_gradients_without_changing_the_st
     trainer("run", **keys | {"callbacks": [batches := tiny.Seen()]}).fit()
     assert trainer("run", **keys).replay(7, around=around).match == "same"
     assert seen == [(batches.batches[6], batches.batches[6])]
+
+
+class HalvesGradients:
+    @drawbar.hookimpl
+    def on_train_start(self, run):
+        run.model[0].weight.register_hook(lambda gradient: gradient / 2)
+        run.model[0].register_forward_hook(lambda module, inputs, output: output + 1)
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_torch_hooks_of_a_callback_are_not_doubled_in_a_fork(live):
+    def keys():
+        return {"callbacks": [HalvesGradients()], "model": tiny.network() if live else {"use": tiny.network}}
+
+    (whole := trainer("parent", **keys())).fit()
+    (fork := trainer("fork", 7, **keys())).fit()
+    tiny.assert_same_weights(fork.model, whole.model)
+
+
+class Scales:
+    def __init__(self, factor):
+        self.factor = factor
+
+    @drawbar.hookimpl
+    def on_before_optimizer_step(self, run):
+        run.model[0].weight.grad *= self.factor
+
+
+def test_a_listed_callback_has_its_former_options_up_to_the_fork():
+    def scaled(save_dir, factor, step=None):
+        return trainer(save_dir, step, callbacks=[{"use": Scales, "factor": factor}])
+
+    scaled("parent", -1).fit()
+    (fork := scaled("fork", 2, 7)).fit()
+    scaled("by hand", -1).fit(stop_after=7)
+    (by_hand := scaled("by hand", 2)).fit()
+    tiny.assert_same_weights(fork.model, by_hand.model)
+
+
+def test_other_initial_weights_are_found_although_no_row_falls_before_the_fork():
+    trainer("parent", model=tiny.network(0)).fit()
+    with pytest.raises(drawbar.ConfigError, match="at step 3 the loss is"):
+        trainer("fork", 2, model=tiny.network(1)).fit()
+    assert not checkpoint_steps("fork")
+    assert (
+        trainer("fork", 2, model=tiny.network(0)).fit().metrics["train/loss"]
+        == read_metrics("parent")[-2]["train/loss"]
+    )
+
+
+def test_a_replay_does_not_repeat_an_export():
+    ends = []
+    run = trainer("run", callbacks=[tiny.on("on_train_end", lambda run: ends.append(run.step))])
+    run.fit()
+    assert (run.replay(6).match, ends) == ("same", [12])
+
+
+def test_another_parent_and_a_skip_of_the_past_are_refused(parent):
+    with pytest.raises(drawbar.ConfigError, match="fork from before the first one"):
+        trainer("fork", 6, {"skip_steps": [6]}).fit()
+    trainer("fork", 5, {"skip_steps": [6]}).fit(stop_after=7)
+    shutil.copytree("parent", "other")
+    with pytest.raises(drawbar.ConfigError, match="holds a fork from step 5 of parent"):
+        trainer("fork", training={"skip_steps": [6], "fork_from": {"run": "other", "step": 5}}).fit()
+
+
+def test_steps_before_a_first_checkpoint_by_the_clock_can_be_replayed():
+    training = {"checkpoint_every_n": 1000, "checkpoint_every_in_s": 600, "checkpoint_max_to_keep": 3}
+    trainer("run", training=training).fit()
+    assert trainer("run", training=training).replay(5).match == "same"
+
+
+def test_a_replay_that_does_not_fit_follows_its_own_advice(parent):
+    def small_device(model, batch):
+        if len(batch["x"]) > 8:
+            raise torch.OutOfMemoryError("out of memory")
+        return tiny.masked_loss(model, batch)
+
+    with pytest.raises(torch.OutOfMemoryError, match="gradient_accumulation to 2"):
+        trainer("parent", loss=small_device).replay(6)
+    result = trainer("parent", training={"gradient_accumulation": 2}, loss=small_device).replay(6)
+    assert "It ran in 2 micro-batches" in result.notes[-1]
+
+
+@pytest.mark.parametrize("broken", [0, 13, 47])
+def test_any_unreadable_sample_can_be_skipped(broken):
+    class Rows:
+        def __len__(self):
+            return 48
+
+        def __getitem__(self, index):
+            if index == broken:
+                raise OSError("a damaged file")
+            return {name: values[index] for name, values in data.items()}
+
+    data = tiny.tensors()
+    result = trainer("run", training={"skip_samples": [broken]}, train_data=Rows()).fit()
+    assert result.metrics["train/dropped_samples"] == 3

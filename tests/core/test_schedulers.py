@@ -130,6 +130,12 @@ def test_plateau_follows_the_metric_over_resumes_and_in_a_fork():
     assert len(set(expected)) > 2
     fit(entry, [3, 4, 6], {"eval_every_n": 2}, **keys)
     assert_same_run("run", "whole")
+    assert tiny.trainer(STEPS, {"save_dir": "whole"}, schedule=entry, **keys).replay(11).match == "same"
+    sgd = {"optimizer": {"use": "sgd", "lr": 0.1, "momentum": 0.9}, "schedule": entry}
+    tiny.trainer(5, {"eval_every_n": 2, "save_dir": "raised"}, **sgd, **keys).fit()
+    tiny.assert_same_weights(
+        fit(entry, training={"eval_every_n": 2, "save_dir": "raised"}, **keys)[1].model, trainer.model
+    )
     fork = {"eval_every_n": 2, "save_dir": "fork", "fork_from": {"run": "run", "step": 9}}
     tiny.assert_same_weights(fit(entry, training=fork, **keys)[1].model, trainer.model)
 

@@ -33,6 +33,7 @@ from drawbar.train.evaluation import ValidationSet
 from drawbar.train.hooks import Hooks, implementations_of
 from drawbar.train.model_runner import ModelRunner
 from drawbar.train.modes import enter_train_mode
+from drawbar.train.redo_hooks import RedoHooks
 from drawbar.train.run import Job, Mode
 
 _OF_RUNNER = ("model", "loss", "losses", "frozen", "precision", "callbacks")
@@ -51,12 +52,12 @@ class Assembly:
         self.runner: ModelRunner | None = None
 
     def variant(self, config: Config, origin: Origin) -> Assembly:
-        """For the same ranks with other settings. It shares the model if nothing that surrounds it differs."""
+        """For the same ranks with other settings. It shares a model that exists, if all around it is the same."""
         other = Assembly(config, origin)
         other.mesh = self.start_mesh()
         same = [getattr(config, key) is getattr(self.config, key) for key in _OF_RUNNER]
         same += [getattr(config.training, key) == getattr(self.training, key) for key in _TRAINING_OF_RUNNER]
-        if all(same):
+        if all(same) and (self.runner is not None or self.spec.model.factory is None):
             other.runner = self.build_runner(other.mesh)
             other.components = {path: each for path, each in self.components.items() if path.startswith(_OF_RUNNER)}
         return other
@@ -163,10 +164,13 @@ class Assembly:
         self.runner = ModelRunner(model, losses, frozen, mesh, precision, self.training)
         return self.runner
 
-    def build_hooks(self, mesh: Mesh, observers: bool = True) -> Hooks:
-        """`observers` are the components that set `only_observes`, such as loggers."""
+    def build_hooks(self, mesh: Mesh) -> Hooks:
+        return Hooks(_instances(self._in_hook_order()), mesh.device)
+
+    def build_redo_hooks(self, mesh: Mesh) -> RedoHooks:
+        """Without the components that set `only_observes`, such as loggers."""
         instances = _instances(self._in_hook_order()).items()
-        return Hooks({p: each for p, each in instances if observers or not _only_observes(each)}, mesh.device)
+        return RedoHooks({path: each for path, each in instances if not _only_observes(each)}, mesh.device)
 
     def build_job(self, mode: Mode, runner: ModelRunner, fetcher: BatchFetcher, **parts: Any) -> Job:
         """`parts` are further fields of `Job`, or take the place of the config's `hooks` and `states`."""

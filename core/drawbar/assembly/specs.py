@@ -277,16 +277,23 @@ def _order_keys(resolver: Resolver, entry: Any, path: str, reserved: Sequence[st
     return [name for name in _ORDER_KEYS if name not in named_parameters(source.parameters)]
 
 
+def named_callbacks(entries: Any) -> Any:
+    """A list as a mapping. An object, and its placeholder in a stored config, are named after its class."""
+    if not isinstance(entries, list | tuple):
+        return entries
+    named: dict[str, Any] = {}
+    for entry in entries:
+        use = entry.get("use", "callback") if isinstance(entry, dict) else entry
+        text = use if isinstance(use, str) else f"<{name_of(use)}>"
+        name = base = re.split("[:.]", text[1:-1] if text.startswith("<") else text)[-1]
+        while name in named:
+            name = f"{base}_{sum(taken.startswith(base) for taken in named) + 1}"
+        named[name] = entry
+    return named
+
+
 def _callbacks(entries: Any) -> list[tuple[str, Any]]:
-    if isinstance(entries, list | tuple):
-        named: dict[str, Any] = {}
-        for entry in entries:
-            use = entry.get("use", "callback") if isinstance(entry, dict) else entry
-            name = base = re.split("[:.]", use if isinstance(use, str) else name_of(use))[-1]
-            while name in named:
-                name = f"{base}_{sum(taken.startswith(base) for taken in named) + 1}"
-            named[name] = entry
-        entries = named
+    entries = named_callbacks(entries)
     if not isinstance(entries, Mapping | None):
         raise ConfigError("expected a mapping of names to callbacks, or a list", "callbacks")
     return _present(entries)

@@ -28,7 +28,7 @@ from drawbar.rundir.directory import RunDirectory
 from drawbar.train.checkpoint_manager import CheckpointManager
 from drawbar.train.evaluation import Evaluator
 from drawbar.train.loop import Loop
-from drawbar.train.reporting import Display, Reporter
+from drawbar.train.reporting import Display, Reporter, ending_job
 from drawbar.train.signals import SignalHandler
 from drawbar.train.updater import Updater
 
@@ -51,8 +51,8 @@ class Redo(NamedTuple):
 
     start: Checkpoint | None
     store: CheckpointStore
-    """Where the step `first_save` is saved."""
-    first_save: float
+    """Where the step `only_save` is saved."""
+    only_save: float
     before_commit: Callable[[bool], object]
 
 
@@ -90,8 +90,11 @@ def assemble_training(
     stack.callback(optimizers.zero_grad)
 
     if redo:
-        parts["hooks"] = assembly.build_hooks(mesh, observers=False)
+        parts["hooks"] = hooks = assembly.build_redo_hooks(mesh)
+        stack.callback(hooks.remove_torch_hooks, runner.roots.values())
     job = assembly.build_job("train", runner, fetcher, optimizers=optimizers, total_steps=total_steps, **parts)
+    if redo:
+        stack.enter_context(ending_job(job))
     if planner.epoch_source is None and "on_epoch_end" in job.hooks.implemented:
         _log.warning("on_epoch_end will not be called. A run has epochs only with a single source that has a length.")
     loader = Loader(planner, fetcher, min(total_steps, stop_after or total_steps), StepSet(training.skip_steps))
@@ -120,7 +123,7 @@ def assemble_training(
         checkpoints=checkpoints,
         signals=SignalHandler(mesh.world_size),
         stop_after=stop_after,
-        first_save=redo.first_save if redo else 0,
+        only_save=redo.only_save if redo else None,
     )
     return Training(loop, signature, generators)
 

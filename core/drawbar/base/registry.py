@@ -58,7 +58,7 @@ FIRST_PARTY = {
         "metrics": "accuracy auroc calibration calibration_error count label_rate normalized_rce perplexity pr_auc "
         "precision predicted_rate rce recall torchmetrics"
     },
-    "mlflow": {"callbacks": "mlflow"},
+    "mlflow": {"callbacks": "mlflow", "commands": "mlflow"},
     "mixers": {"mixers": "adaptive round_robin scheduled temperature weighted"},
     "precision": {"precisions": "bf16 fp16 tf32"},
     "tables": {"sources": "table", "writers": "parquet"},

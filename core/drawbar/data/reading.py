@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,7 +117,9 @@ class Reader:
         source = self.sources[path]
         last = (source.length or 1) - 1
         for index in sorted({last * part // (_PROBED_SAMPLES - 1) for part in range(_PROBED_SAMPLES)}):
-            with rng.preserved(), _reading(source, [index]):
+            sample = None
+            may_be_broken = suppress(Exception) if is_skipped(source, index) else nullcontext()
+            with rng.preserved(), _reading(source, [index]), may_be_broken:
                 seed(index)
                 sample = source.dataset[index]
             yield sample

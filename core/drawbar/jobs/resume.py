@@ -120,7 +120,7 @@ def load_checkpoint(
         loop.checkpoints.load(checkpoint, [change.key for change in known], accept is not None)
         changes = checks.after_loading(checkpoint, known)
         finished = progress.finished and progress.has_spent(loop.job.total_steps or 0)
-        of_scores = changes.validation.get(checks.ranked_set or "", [])
+        of_scores = checks.of_scores(changes)
         if not accept:
             _refuse(checkpoint, changes.training)
             _refuse_other_scores(checkpoint, of_scores)
@@ -149,7 +149,7 @@ def _forget_old_metrics(
             progress.finished = False
             evaluated_again.add(name)
     other_loss = any(change.key.startswith(("loss", "frozen")) for change in changes.training)
-    if checks.ranked_set in changes.validation or (keep and other_loss and "loss" in keep.metric.split("/")):
+    if checks.of_scores(changes) or (keep and other_loss and "loss" in keep.metric.split("/")):
         since = checkpoint.step if checks.ranked_set in evaluated_again else checkpoint.step + 1
         loop.checkpoints.retention.resume(checkpoint, {}, since)
 

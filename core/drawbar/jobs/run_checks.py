@@ -54,9 +54,10 @@ class RunChecks:
                 self._unrepeatable.append(source)
         spec = validation_spec(assembly.spec)
         ranked = {name: each for name, each in spec.metrics.items() if name == self._ranked_metric.partition("/")[0]}
+        self._unranked = tuple(f"{each.path}." for name, each in spec.metrics.items() if name not in ranked)
         self._validation = {
             name: validation_signature(
-                assembly.spec, spec.sets[name], each, ranked, job.fetcher.workers, job.runner.mesh
+                assembly.spec, spec.sets[name], each, spec.metrics, job.fetcher.workers, job.runner.mesh
             )
             for name, each in self._sets.items()
         }
@@ -119,6 +120,11 @@ class RunChecks:
                 found = comparison.validation_changes(path, ["loss", self._ranked_metric])
                 validation[name] = comparison.without_renamings(signature, signature.changes_from(stored)) or found
         return Changes(training, {name: changes for name, changes in validation.items() if changes})
+
+    def of_scores(self, changes: Changes) -> list[Change]:
+        """Those that make the scores of `keep_best` measure something else."""
+        of_set = changes.validation.get(self.ranked_set or "", [])
+        return [change for change in of_set if not f"{change.key}.".startswith(self._unranked)]
 
     def _config_changes(self, checkpoint: Checkpoint) -> list[Change]:
         changes = self._signature.changes_from(checkpoint.manifest["signature"])

@@ -23,7 +23,7 @@ from drawbar.jobs.console import aligned
 from drawbar.jobs.dry_run import dry_run
 from drawbar.jobs.evaluate import evaluate
 from drawbar.jobs.fit import FitResult, fit
-from drawbar.jobs.fresh import unused_copy
+from drawbar.jobs.fresh import note_use, unused_copy
 from drawbar.jobs.past.replay import Around, ReplayResult, replay
 from drawbar.jobs.predict import PredictResult, predict
 from drawbar.jobs.python_errors import for_python
@@ -88,6 +88,7 @@ class Trainer:
         with self._job():
             if fresh:
                 self._assembly = unused_copy(self._assembly)
+            note_use(self._assembly)
             return fit(self._assembly, stop_after, accept_changes, fresh)
 
     def history(self) -> list[dict[str, Any]]:

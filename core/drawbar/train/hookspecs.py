@@ -125,7 +125,8 @@ def on_train_end(run: Run, error: BaseException | None) -> None:
 
 @hookspec
 def on_job_end(run: Run, error: BaseException | None) -> None:
-    """The last hook of training and of a separate evaluation job, also after a failure: close loggers here.
+    """The last hook of training and of a separate evaluation job, also after a failure: clean up here.
 
-    All artifacts are delivered by now. An error in it is only a warning.
+    All artifacts are delivered by now. An error in it is only a warning. Unlike `on_train_end`, it also follows the
+    steps that a fork or a replay does again.
     """

@@ -50,8 +50,8 @@ class Loop:
     stop_after: int | None
     update: Callable[[Batch], StepOutcome] = attrs.Factory(lambda loop: loop.updater, takes_self=True)
     """Takes a step. A replay looks on here."""
-    first_save: float = 0
-    """No earlier step is saved. A replay saves none."""
+    only_save: float | None = None
+    """If set, this step is saved and no other. A replay saves none."""
 
     def run(self) -> int:
         """Train until the run is finished or interrupted. Returns the number of the signal that ended it, or 0."""
@@ -102,7 +102,7 @@ class Loop:
         data_wait = perf_counter() - start
         self.optimizers.advance_schedulers(progress.step, progress.epochs)
         self.optimizers.set_rates(progress.step)
-        job.runner.begin_step(progress.step + 1)
+        job.runner.begin_step(progress.step + 1, has_passes=bool(batch.parts))
         if "on_step_start" in job.hooks.implemented:
             job.hooks.call("on_step_start", run=job.run)
         progress.outcome = self.update(batch)
@@ -127,18 +127,23 @@ class Loop:
             flags = self._synchronize()  # the hooks that just ran may have asked for more
         progress.finished = self._budget_is_spent() and not pending
         is_best = progress.rows and self.checkpoints.retention.is_among_best(progress.step, progress.metrics())
-        if self._checkpoint_is_due() or progress.finished or self._interrupted(flags) or flags.checkpoint or is_best:
+        is_wanted = flags.checkpoint or is_best or progress.step == self.only_save
+        if self._checkpoint_is_due() or progress.finished or self._interrupted(flags) or is_wanted:
             self._save()
             self.job.requests.checkpoint = False
         return flags
 
     def _pending_rows(self) -> list[str]:
         """The rows that this step has yet to log: "train", and "eval/NAME" for each validation set."""
-        progress, training, last = self.job.progress, self.job.config.training, self._budget_is_spent()
+        due = self._rows_due(last=self._budget_is_spent())
+        return [kind for kind in due if kind not in self.job.progress.rows] if due else due
+
+    def _rows_due(self, last: bool) -> list[str]:
+        progress, training = self.job.progress, self.job.config.training
         due = ["train"] if last or progress.step % training.train_log_every_n == 0 else []
         if last or progress.is_at_interval(training.eval_every_n, training.eval_every_n_epochs):
             due += [f"eval/{name}" for name in self.evaluator.sets]
-        return [kind for kind in due if kind not in progress.rows] if due else due
+        return due
 
     def _log_row(self, kind: str) -> None:
         row: Mapping[str, float] | None
@@ -151,8 +156,10 @@ class Loop:
             return
         self.job.progress.add_row(kind, row)
         self.reporter.log(kind, row)
-        for scheduler in self.optimizers.schedulers.values() if f"{kind}/{INCOMPLETE}" not in row else ():
-            scheduler.observe(kind, row)
+        # The further row at the end of a budget must not change what a raised budget computes.
+        if f"{kind}/{INCOMPLETE}" not in row and kind in self._rows_due(last=False):
+            for scheduler in self.optimizers.schedulers.values():
+                scheduler.observe(kind, row)
         keep = self.job.config.training.keep_best
         if keep and keep.metric.startswith(f"{kind}/") and keep.metric not in row:
             with self._saving_on_error():
@@ -160,7 +167,7 @@ class Loop:
                 raise ConfigError(message, "training.keep_best.metric")
 
     def _save(self, prune: bool = True) -> None:
-        if not self.checkpoints.is_saved() and self.job.progress.step >= self.first_save:
+        if not self.checkpoints.is_saved() and self.only_save in (None, self.job.progress.step):
             self.loader.reduce_drops(self.job.runner.mesh.gather_data)
             self.checkpoints.save(self.loader.cursor.consumed, prune)
 

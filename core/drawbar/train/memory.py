@@ -45,6 +45,8 @@ def in_training(error: RuntimeError, training: TrainingConfig, size: int, couple
         )
     elif training.micro_batch_size:
         advice = f"Lower training.micro_batch_size to {size // 2}. The global batch stays the same."
+    elif training.gradient_accumulation > 1:
+        advice = f"Raise training.gradient_accumulation to {2 * training.gradient_accumulation}."
     else:
         advice = (
             f"Lower training.micro_batch_size, which is not set, to {size // 2}; or raise "

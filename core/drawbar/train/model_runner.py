@@ -72,11 +72,11 @@ class ModelRunner:
     def has_trained(self) -> bool:
         return self._steps_begun > 0
 
-    def begin_step(self, number: int) -> None:
+    def begin_step(self, number: int, has_passes: bool = True) -> None:
         if self._steps_begun == 1:  # the first step has shown what the modules create and change as they run
             self.buffers.find_changes()
             self.generators.find()
-        self._steps_begun += 1
+        self._steps_begun += has_passes
         self.modes.check()
         if self._training.micro_batch_size:  # what hooks and optimizers draw is then the same on all ranks
             self.generators.seed(rng.derive_seed(self._training.seed, "step", number))

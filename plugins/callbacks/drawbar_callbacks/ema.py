@@ -82,7 +82,7 @@ class EMA:
         self._update()
 
     @drawbar.hookimpl
-    def on_train_end(self) -> None:
+    def on_job_end(self) -> None:
         self._run = None
 
     def named_weights(self) -> dict[str, Mapping[str, Tensor]]:

@@ -82,7 +82,7 @@ class GradStats:
             _record(run, shares)
 
     @drawbar.hookimpl
-    def on_train_end(self) -> None:
+    def on_job_end(self) -> None:
         self._updates, self._on_device, self._shares = [], [], []
 
     def rank_state_dict(self) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class ManualGC:
             self._maybe_collect(self._eval_batches)
 
     @drawbar.hookimpl
-    def on_train_end(self) -> None:
+    def on_job_end(self) -> None:
         if self._was_enabled:
             gc.enable()
         if self._froze:

@@ -78,6 +78,9 @@ class SpikeReport:
                 step = _Step(self._open_step, run.source, run.sample_keys.copy, ())
                 self._found.append(self._entry(step, "failed"))
             _publish(run, self._found)
+
+    @drawbar.hookimpl
+    def on_job_end(self) -> None:
         self._pending, self._losses, self._found, self._spikes, self._open_step = [], {}, [], 0, None
 
     def state_dict(self) -> dict[str, Any]:

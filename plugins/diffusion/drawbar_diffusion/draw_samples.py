@@ -117,7 +117,7 @@ class DrawSamples(Preview):
                 self._draw_and_publish(run)
 
     @drawbar.hookimpl
-    def on_train_end(self, run: drawbar.Run) -> None:
+    def on_job_end(self, run: drawbar.Run) -> None:
         self._offered = []
         _publishers.pop((id(run), self._prefix), None)
         self._kept = KeptSamples(self.samples)  # a later fit() of the same Trainer starts from a checkpoint

@@ -104,9 +104,12 @@ class LossWatcher:
 
     @drawbar.hookimpl
     def on_train_end(self, run: drawbar.Run) -> None:
-        windows, self._windows = self._windows, _Windows()  # a later fit() of the same Trainer starts from a checkpoint
         if run.finished:  # a hook may have ended the run after its last row
-            self._publish(run, windows.unpublished)
+            self._publish(run, self._windows.unpublished)
+
+    @drawbar.hookimpl
+    def on_job_end(self) -> None:
+        self._windows = _Windows()  # a later fit() of the same Trainer starts from a checkpoint
 
     def rank_state_dict(self) -> dict[str, Any]:
         self._fetch()

@@ -61,21 +61,25 @@ class MLflow:
     def _started(self, run: drawbar.Run) -> Uploader:
         if self._uploader is None:
             stored = drawbar.StoredRun(run.save_dir, run.config.training.storage_retry_in_s)
-            # An evaluation job may run beside training, and must not end training's run.
-            folder, suffix = (stored.save_dir, "") if run.mode == "train" else (stored.save_dir / "eval", "-eval")
-            remote = RemoteRun(
-                self._client(),
-                experiment=self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default",
-                name=(self.name or os.path.basename(stored.save_dir.path)) + suffix,
-                identity=drawbar.persistent_id(folder / "mlflow.json"),
-                tags={key: drawbar.printable(value) for key, value in self.tags.items()},
-                config_yaml=run.config_yaml,
-                steps_in_order=run.mode == "train",
-            )
+            remote = self.remote_run(stored.save_dir, run.config_yaml, training=run.mode == "train")
             self._uploader = Uploader(remote, stored.history() if run.mode == "train" else [])
         return self._uploader
 
+    def remote_run(self, save_dir: drawbar.Location, config_yaml: str, training: bool) -> RemoteRun:
+        """An evaluation job has its own, since it may run beside training and must not end training's."""
+        folder, suffix = (save_dir, "") if training else (save_dir / "eval", "-eval")
+        return RemoteRun(
+            self._client(),
+            experiment=self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default",
+            name=(self.name or os.path.basename(save_dir.path)) + suffix,
+            identity=drawbar.persistent_id(folder / "mlflow.json"),
+            tags={key: drawbar.printable(value) for key, value in self.tags.items()},
+            config_yaml=config_yaml,
+            steps_in_order=training,
+        )
+
     def _client(self) -> MlflowClient:
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # it would print the URL's password
         try:
             return MlflowClient(self.tracking_uri)
         except (MlflowException, ImportError):

@@ -47,7 +47,9 @@ class Uploader:
         self._thread.join(timeout_in_s)
         self._given_up.set()
         if self._thread.is_alive():
-            self._warn(f"MLflow did not take everything within {timeout_in_s:g} s. A resume sends the missing metrics.")
+            self._warn(
+                f"MLflow did not take everything within {timeout_in_s:g} s. `drawbar mlflow SAVE_DIR` sends the rest."
+            )
 
     def _upload(self, earlier_rows: Sequence[Mapping[str, Any]]) -> None:
         if not self._try("start the run, and gets nothing of this job", self._remote.open):

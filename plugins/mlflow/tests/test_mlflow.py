@@ -5,12 +5,14 @@ from pathlib import Path
 import PIL.Image
 import pytest
 import torch
+from click.testing import CliRunner
 from mlflow import MlflowClient
 
 import drawbar
 import tiny
 from contracts import assert_offers_only
 from drawbar import testing
+from drawbar_mlflow.command import mlflow
 from harness import read_metrics
 from mlflow_server import QUIET, Server, unused_url
 
@@ -96,15 +98,20 @@ def test_training_does_not_wait_for_a_server_that_hangs(server):
     assert curve(runs()[0]) == logged()
 
 
-def test_a_resume_sends_what_an_absent_server_missed(caplog):
+def test_a_resume_or_the_command_sends_what_an_absent_server_missed(server, caplog, capfd):
     away = unused_url().replace("//", "//me:hunter2222@")
-    assert trainer({"tracking_uri": away, "timeout_in_s": 0.5}).fit(stop_after=5).step == 5
-    assert "A resume sends the missing metrics" in caplog.text
-    assert "hunter" not in caplog.text
-    trainer().fit()
+    offline = {"tracking_uri": away, "timeout_in_s": 0.5}
+    assert trainer(offline).fit(stop_after=3).step == 3
+    assert "`drawbar mlflow SAVE_DIR` sends the rest" in caplog.text
+    trainer({"tracking_uri": server.url.replace("//", "//me:hunter2222@")}).fit(stop_after=5)
     assert curve(runs()[0]) == logged()
+    assert "hunter" not in caplog.text + "".join(capfd.readouterr())
+    assert trainer(offline).fit().finished
+    assert CliRunner().invoke(mlflow, ["run"]).exit_code == 0
+    (run,) = runs()
+    assert (curve(run), run.info.status) == (logged(), "FINISHED")
 
 
 def test_the_contract():
-    assert_offers_only("drawbar-mlflow", callbacks=["mlflow"])
+    assert_offers_only("drawbar-mlflow", callbacks=["mlflow"], commands=["mlflow"])
     testing.check_callback("mlflow", ranks=1, ignore=["_uploader*"])

@@ -51,7 +51,8 @@ def compare(paths: Sequence[str], metrics: Sequence[str], mode: Mode | None, plo
         if metric not in logged:
             raise drawbar.ConfigError(f"no run has logged '{metric}'. {drawbar.suggest(metric, logged)}", "--metric")
     keep_best = runs[0].keep_best
-    modes = {metric: mode or mode_of(metric, keep_best) for metric in metrics or [default_metric(logged, keep_best)]}
+    modes = {metric: mode_of(metric, keep_best) or mode for metric in metrics or [default_metric(logged, keep_best)]}
+    modes = dict.fromkeys(modes, mode) if mode and len(modes) == 1 else modes
     keys = [key for key in dict.fromkeys(key for run in runs for key in run.config) if key != "training.save_dir"]
     keys = [key for key in keys if any(run.config.get(key) != runs[0].config.get(key) for run in runs)]
     rows: list[dict[str, Any]] = [

@@ -69,6 +69,10 @@ def find_lr(
     own += ["training.num_epochs=null", "training.eval_every_n_epochs=null", "schedule=null"]
     own += [f"callbacks.find_lr={{use: '{__name__}:Ramp', lowest: {min_lr}, highest: {max_lr}, steps: {steps}}}"]
     with keeping_stdout(as_json), drawbar.from_config(config, [*overrides, *own]) as trainer:
+        if trainer.config.training.fork_from:
+            message = "is not followed by drawbar find-lr. Name the checkpoint as training.initial_checkpoint_dir."
+            raise drawbar.ConfigError(message, "training.fork_from")
+        key = rate_key(drawbar.from_config(config, overrides))
         rows = [row for row in trainer.dry_run(steps) if math.isfinite(row.get("train/loss", math.nan))]
     rates, losses = [row["train/lr"] for row in rows], [row["train/loss"] for row in rows]
     curve = dict(zip(rates, _smoothed(losses), strict=True))
@@ -77,11 +81,18 @@ def find_lr(
         plots.draw(file, {"train/loss, smoothed": {"loss": _before_blowing_up(curve)}}, "learning rate", suggestion)
     if as_json:
         points = [{"lr": rate, "loss": loss, "smoothed": curve[rate]} for rate, loss in zip(rates, losses, strict=True)]
-        print_json({"suggested_lr": suggestion, "curve": points})
+        print_json({"suggested_lr": suggestion, "key": key, "curve": points})
     else:
-        _print(curve, suggestion)
+        _print(curve, suggestion, key)
     if suggestion is None:
         raise drawbar.DrawbarError("the loss did not clearly fall at any rate. Try other bounds, or more --steps.")
+
+
+def rate_key(trainer: drawbar.Trainer) -> str:
+    """`OneCycleLR` and `CyclicLR` ignore the optimizer's rate."""
+    schedule = trainer.config.schedule
+    is_cyclic = isinstance(schedule, dict) and str(schedule.get("use")).endswith((":OneCycleLR", ":CyclicLR"))
+    return "schedule.max_lr" if is_cyclic else "optimizer.lr"
 
 
 def _smoothed(losses: Sequence[float]) -> list[float]:
@@ -115,7 +126,7 @@ def _suggest(rates: Sequence[float], losses: Sequence[float]) -> float | None:
     return float(f"{rates[max(slot - lag, 0)]:.2g}")
 
 
-def _print(curve: dict[float, float], suggestion: float | None) -> None:
+def _print(curve: dict[float, float], suggestion: float | None, key: str) -> None:
     points = list(curve.items())[:: -max(math.ceil(len(curve) / _SHOWN_ROWS), 1)][::-1]
     low = min(curve.values(), default=0)
     span = 1.25 * (max([loss for _, loss in points[: len(points) // 2 + 1]], default=0) - low) or 1
@@ -124,4 +135,4 @@ def _print(curve: dict[float, float], suggestion: float | None) -> None:
         ["rate", "loss", ""], [[f"{rate:.1e}", loss, bar] for (rate, loss), bar in zip(points, bars, strict=True)]
     )
     if suggestion is not None:
-        print_line(f"\nSuggested: optimizer.lr={suggestion:g}", "bold")
+        print_line(f"\nSuggested: {key}={suggestion:g}", "bold")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Mapping
@@ -126,6 +127,12 @@ class WandB:
         # An evaluation job may run beside training, and a W&B run takes one writer at a time.
         folder, suffix = (save_dir, "") if run.mode == "train" else (save_dir / "eval", "-eval")
         given_id = self.id or os.environ.get("WANDB_RUN_ID")
+        if given_id and (fork := run.config.training.fork_from):
+            of_parent = (drawbar.Location(fork.run) / "wandb.json").read_if_present() or b""
+            if json.dumps(given_id).encode() in of_parent:
+                raise drawbar.ConfigError(
+                    f"is that of {fork.run}, whose W&B run the fork would continue. Give another.", "id"
+                )
         name = self.name or os.environ.get("WANDB_NAME") or os.path.basename(save_dir.path)
         defaults = {
             "WANDB_JOB_TYPE": ("run_job_type", run.mode),

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import gc
 import logging
+import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from drawbar.assembly.builder import Assembly
 from drawbar.assembly.specs import location_of
 from drawbar.assembly.torch_settings import torch_settings
 from drawbar.assembly.training import Redo
-from drawbar.base.errors import CheckpointError, ConfigError, counted
+from drawbar.base.errors import CheckpointError, ConfigError, DrawbarError, counted
 from drawbar.base.storage import Location
 from drawbar.checkpoint.copying import copy_files, copy_frozen_files, copy_manifest
 from drawbar.checkpoint.store import CheckpointStore
+from drawbar.config.parsing import parse
 from drawbar.config.schema import ForkFrom
+from drawbar.config.steps import StepSet
 from drawbar.jobs.past import redo
 from drawbar.jobs.past.history import History, Route
 from drawbar.rundir.directory import RunDirectory
 from drawbar.rundir.fork_record import ForkRecord
-from drawbar.rundir.ownership import refuse_foreign_fork_record
+from drawbar.rundir.ownership import has_started, refuse_foreign_fork_record
 from drawbar.train.signals import exit_by_signal
 
 _KEY = "training.fork_from"
@@ -33,7 +37,7 @@ def begin_fork(assembly: Assembly, fork: ForkFrom, directory: RunDirectory, acce
         raise ConfigError("is this run's own save_dir. Give the fork another training.save_dir.", f"{_KEY}.run")
     if mesh.on_rank_zero(store.resumable_steps):
         if not accept_changes:
-            mesh.on_rank_zero(lambda: _refuse_other_origin(assembly.save_dir, fork))
+            mesh.on_rank_zero(lambda: _refuse_other_origin(assembly.save_dir, fork, parent))
         return
     mesh.on_rank_zero(lambda: refuse_foreign_fork_record(assembly.save_dir))
     try:
@@ -44,6 +48,8 @@ def begin_fork(assembly: Assembly, fork: ForkFrom, directory: RunDirectory, acce
         raise ConfigError(
             f"counts the parent's steps too, so it must be {route.step:,} or more", "training.num_train_steps"
         )
+    if not accept_changes:
+        _refuse_other_past_skips(assembly, route)
     with directory.locked(assembly.training.lock_lease_in_s):
         if mesh.on_rank_zero(store.resumable_steps):  # another job has been here meanwhile
             return
@@ -56,6 +62,7 @@ def begin_fork(assembly: Assembly, fork: ForkFrom, directory: RunDirectory, acce
                 _redo(
                     assembly, parent, route, Redo(start, store, route.step, lambda _: record.write(assembly.save_dir))
                 )
+                gc.collect()  # the model of those steps, before the fork builds its own
                 return
             copy_files(start, store, mesh)
             mesh.on_rank_zero(lambda: record.write(assembly.save_dir))
@@ -71,10 +78,9 @@ def _find_route(parent: Location, fork: ForkFrom) -> Route:
     return history.route(fork.step or history.newest_checkpoint(), redo_step=False)
 
 
-def _refuse_other_origin(save_dir: Location, fork: ForkFrom) -> None:
-    """The parent may have been moved or deleted since, so only the step is compared."""
+def _refuse_other_origin(save_dir: Location, fork: ForkFrom, parent: Location) -> None:
     record = ForkRecord.read(save_dir)
-    if record is None or fork.step not in (None, record.step):
+    if record is None or fork.step not in (None, record.step) or _is_another_run(record.run, parent):
         what = f"a fork from step {record.step:,} of {record.run}" if record else "a run that is no fork"
         raise ConfigError(
             f"{_KEY}: would not be used, since {save_dir} holds {what}. Choose another training.save_dir, or go on "
@@ -82,8 +88,33 @@ def _refuse_other_origin(save_dir: Location, fork: ForkFrom) -> None:
         )
 
 
+def _is_another_run(recorded: str, parent: Location) -> bool:
+    """Not if the recorded one is gone: it may have been moved there."""
+    with suppress(DrawbarError):
+        former = Location(recorded, retry_in_s=0)
+        addresses = {os.path.realpath(each.path) if each.is_local else str(each) for each in (former, parent)}
+        return len(addresses) > 1 and has_started(former)
+    return False
+
+
+def _refuse_other_past_skips(assembly: Assembly, route: Route) -> None:
+    if route.settings is not None:
+        stored = parse(route.settings, ".yaml", "the parent's config").get("training", {}).get("skip_steps", ())
+        before, now = (StepSet(each).up_to(route.step) for each in (stored, assembly.training.skip_steps))
+        if before != now:
+            raise ConfigError(
+                f"is {now} up to step {route.step:,}, where the parent had {before}. The fork takes those steps as "
+                "they were done: fork from before the first one that is to differ.",
+                "training.skip_steps",
+            )
+
+
 def _redo(assembly: Assembly, parent: Location, route: Route, how: Redo) -> None:
-    """Do the parent's steps up to the fork again, and save the last of them."""
+    """Do the parent's steps up to the fork again, and save the last of them.
+
+    If the parent logged no row in them, this goes on to its next one, so as to have something to compare.
+    """
+    last = max(route.step, min(route.logged, default=0))
 
     def refusal(cause: str) -> ConfigError:
         steps = f"{counted(route.step - route.start, 'step')} up to {route.step:,}"
@@ -98,7 +129,7 @@ def _redo(assembly: Assembly, parent: Location, route: Route, how: Redo) -> None
         past = assembly.variant(*redo.past_config(assembly, route, stack))
         stack.enter_context(torch_settings(past.training))
         _log.info("Doing steps %s to %s of %s again.", f"{route.start + 1:,}", f"{route.step:,}", parent)
-        loop, changes = redo.restored_loop(past, parent, route, how, redo.RowWatcher(compare), route.step, stack)
+        loop, changes = redo.restored_loop(past, parent, route, how, redo.RowWatcher(compare), last, stack)
         if changes:
             raise refusal("".join(f"\n  {change}" for change in changes))
         ranks = route.reference["world_size"] if route.reference else None
@@ -108,10 +139,15 @@ def _redo(assembly: Assembly, parent: Location, route: Route, how: Redo) -> None
                 parent,
                 counted(ranks or 0, "rank"),
             )
-        with loop.signals:
-            signal = loop.run()
-        if signal:
-            loop.job.runner.mesh.backend.agree([signal])
-            exit_by_signal(signal)
+        try:
+            with loop.signals:
+                signal = loop.run()
+            if signal:
+                loop.job.runner.mesh.backend.agree([signal])
+                exit_by_signal(signal)
+        except BaseException:
+            if loop.job.runner.mesh.rank == 0:  # a checkpoint that was not confirmed must not be resumed from
+                how.store.truncate_after(0)
+            raise
         if loop.job.progress.step < route.step:
             raise refusal(f"the run ends at step {loop.job.progress.step:,}.")

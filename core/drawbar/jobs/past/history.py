@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from drawbar.base.errors import CheckpointError, counted
@@ -97,4 +98,5 @@ class History:
         training = parse(settings, ".yaml", f"the config of {self.save_dir}").get("training", {})
         has_other_times = training.get("checkpoint_every_n_epochs") or training.get("checkpoint_every_in_s")
         was_due = step >= (training.get("checkpoint_every_n") or step + 1)
-        return bool(was_due or (step and has_other_times and training.get("checkpoint_max_to_keep")))
+        has_pruned = len(self.checkpoints) >= (training.get("checkpoint_max_to_keep") or math.inf)
+        return bool(was_due or (step and has_other_times and has_pruned))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
@@ -29,6 +30,7 @@ from drawbar.jobs.past import redo
 from drawbar.jobs.past.history import History, Route
 from drawbar.train.accumulator import number
 from drawbar.train.loop import Loop
+from drawbar.train.memory import OutOfMemoryError
 from drawbar.train.model_runner import MAIN_LOSS, detached
 from drawbar.train.progress import StepOutcome
 
@@ -96,6 +98,21 @@ Around = Callable[[Replay], AbstractContextManager[object]]
 
 
 def replay(assembly: Assembly, step: int, around: Around | None) -> ReplayResult:
+    """The batch is split as the run did. If that does not fit, a larger `gradient_accumulation` of today's is used."""
+    tried: list[int] = []
+    try:
+        return _replay(assembly, step, around, tried.append)
+    except OutOfMemoryError:
+        if (parts := assembly.training.gradient_accumulation) <= tried[0]:
+            raise
+    gc.collect()
+    result = _replay(assembly, step, around, tried.append, parts)
+    return attrs.evolve(result, notes=[*result.notes, f"It ran in {parts} micro-batches, so any noise differs."])
+
+
+def _replay(
+    assembly: Assembly, step: int, around: Around | None, note_parts: Callable[[int], None], parts: int | None = None
+) -> ReplayResult:
     history, rows, outcomes = History(assembly.save_dir), dict[int, Mapping[str, float]](), list[StepOutcome]()
     route = history.route(step, redo_step=True)
     logged_step = min((each for each in route.logged if each >= step), default=None)
@@ -109,13 +126,14 @@ def replay(assembly: Assembly, step: int, around: Around | None) -> ReplayResult
         return outcome
 
     with Console().showing_logs(), ExitStack() as stack:
-        past = stack.enter_context(closing(_in_one_process(*redo.past_config(assembly, route, stack), route)))
+        past = stack.enter_context(closing(_in_one_process(*redo.past_config(assembly, route, stack), route, parts)))
+        note_parts(past.training.gradient_accumulation)
         stack.enter_context(torch_settings(past.training))
         how = Redo(redo.start_of(assembly.save_dir, route), CheckpointStore(past.save_dir), math.inf, bool)
         watcher = redo.RowWatcher(rows.__setitem__)
         loop, changes = redo.restored_loop(past, assembly.save_dir, route, how, watcher, logged_step or step, stack)
         weight_edits.take_over(loop.job.runner, str(assembly.save_dir))
-        if not loop.job.hooks.implemented.keys() & _SEE_EVALUATIONS:
+        if not loop.job.hooks.implemented.keys() & _SEE_EVALUATIONS and not loop.optimizers.schedulers:
             loop.evaluator.sets = {}  # training cannot depend on them
         attrs.evolve(loop, update=update).run()
     if not outcomes:
@@ -143,7 +161,7 @@ def replay(assembly: Assembly, step: int, around: Around | None) -> ReplayResult
     )
 
 
-def _in_one_process(config: Config, origin: Origin, route: Route) -> Assembly:
+def _in_one_process(config: Config, origin: Origin, route: Route, parts: int | None) -> Assembly:
     """Each of the run's ranks becomes micro-batches of this one, unless a loss needs all samples together."""
     training = attrs.evolve(config.training, num_workers=0, on_nonfinite="skip")
     config = attrs.evolve(config, backend={"use": SingleBackend}, training=training)
@@ -151,7 +169,7 @@ def _in_one_process(config: Config, origin: Origin, route: Route) -> Assembly:
     coupled = any(getattr(assembly.build(loss), "couples_samples", False) for loss in assembly.spec.losses.values())
     if training.micro_batch_size or (coupled and training.gradient_accumulation == 1):
         return assembly
-    parts = min(training.gradient_accumulation * _ranks_of(route), training.largest_batch_size)
+    parts = min(parts or training.gradient_accumulation * _ranks_of(route), training.largest_batch_size)
     return Assembly(attrs.evolve(config, training=attrs.evolve(training, gradient_accumulation=parts)), origin)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import attrs
 
+from drawbar.assembly.specs import named_callbacks
 from drawbar.base import registry
 from drawbar.base.errors import ConfigError
 from drawbar.base.secret_text import MASK
@@ -39,7 +40,7 @@ def with_settings(config: Config, origin: Origin, stored_text: str) -> tuple[Con
     }
     training = {
         name: merger.merged(
-            getattr(config.training, name), shown["training"][name], stored["training"].get(name, default), "training"
+            getattr(config.training, name), shown["training"][name], stored["training"].get(name, default), name
         )
         for name, default in attrs.asdict(TrainingConfig()).items()
         if name not in _TRAINING_OF_THIS_JOB
@@ -74,8 +75,7 @@ class _Merger:
         """Without those that are new, and those of a plugin that is not installed here."""
         if not stored or shown == stored:
             return live if stored else None
-        if isinstance(shown, list):
-            return [each for each, text in zip(live, shown, strict=True) if text in stored]
+        live, shown, stored = map(named_callbacks, (live, shown, stored))
         if not isinstance(stored, dict):
             return live
         merged = self.merged(dict(live or {}), shown or {}, stored, "callbacks")
@@ -96,6 +96,8 @@ class _Merger:
             return not (value and str(key).startswith("trust_"))
         if MASK in value or "${" in value or value.startswith("<") or section in ("model", "frozen"):
             return False  # a secret, a reference, a live object, or what may name code on a model hub
+        if section == "skip_samples":
+            return True
         is_url = re.fullmatch(r"[a-z0-9]+://\S*", value) and not value.startswith("pipe:")
         return bool(":" not in value or is_url or value in self._own_texts or self._is_known_code(value))
 

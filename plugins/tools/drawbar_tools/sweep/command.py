@@ -14,6 +14,7 @@ import attrs
 import click
 
 import drawbar
+from drawbar_tools.find_lr import rate_key
 from drawbar_tools.output import json_option, keeping_stdout, print_json, print_line, print_table, shown
 from drawbar_tools.scores import Curve, Mode, curves_of, default_metric, mode_of, mode_option, score_of
 from drawbar_tools.sweep.optuna_search import OptunaSearch
@@ -111,6 +112,11 @@ def _check_configs(config: str, space: Space) -> drawbar.TrainingConfig:
     for point in space.corners():
         with drawbar.from_config(config, space.overrides(point)) as trainer:
             trainer.check_config()
+        if (
+            point.keys() & {"optimizer.lr", "schedule", "schedule.use"} == {"optimizer.lr"}
+            and (key := rate_key(trainer)) != "optimizer.lr"
+        ):
+            raise drawbar.ConfigError(f"has no effect under this schedule. Sweep {key}.", "optimizer.lr")
         for key, value in point.items():
             if any(drawbar.printable(text) != text for text in (value, f"{key}={value}")):
                 raise drawbar.ConfigError(
@@ -179,7 +185,12 @@ def _going_on(config: str, overrides: list[str], run: drawbar.StoredRun, step: i
     epochs = run.config().get("training", {}).get("num_epochs")
     budget = f"training.num_epochs={2 * epochs:g}" if epochs else f"training.num_train_steps={2 * step}"
     places = {"training.fork_from.run": run.save_dir.url, "training.save_dir": f"{run.save_dir.url},longer"}
-    words = [*overrides, budget, *(_path_override(key, path) for key, path in places.items())]
+    words = [
+        *overrides,
+        budget,
+        f"training.fork_from.step={step}",
+        *(_path_override(key, path) for key, path in places.items()),
+    ]
     return [f"drawbar run {shlex.quote(config)}", *map(shlex.quote, words)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import sys
@@ -62,14 +63,14 @@ class RunProcess:
         self._process.join()
 
     def error(self) -> str:
-        """Drawbar's message, or the last line of a traceback."""
+        """Drawbar's message, or the end of a traceback."""
         if (code := self.exit_code or 0) < 0:
             return f"killed by {signal.Signals(-code).name}"
         with self._log.open("rb") as file:
             file.seek(max(self._log_start, self._log.stat().st_size - _TAIL_BYTES))
             tail = "\n" + file.read().decode(errors="replace").rstrip()
         _, found, message = tail.rpartition("\nerror: ")
-        return message if found else tail.rpartition("\n")[2] or f"exit code {code}"
+        return message if found else re.split(r"\n  .*", tail)[-1].strip() or f"exit code {code}"
 
 
 def _enter(environment: Mapping[str, str], log: str) -> None:
