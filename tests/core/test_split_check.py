@@ -7,7 +7,7 @@ from torch import nn
 
 import drawbar
 import tiny
-from drawbar.jobs import fit as fit_module
+from drawbar.jobs import resume, split_check
 from harness import assert_same_run
 
 SPLIT = {"gradient_accumulation": 3}
@@ -165,7 +165,7 @@ def test_a_right_run_is_neither_refused_nor_changed(loss, monkeypatch):
         return batches
 
     checked = fit("checked")
-    monkeypatch.setattr(fit_module, "check_before_first_step", lambda loop: None)
+    monkeypatch.setattr(resume, "check_before_first_step", lambda *_: None)
     assert fit("unchecked") == checked
     assert_same_run("checked", "unchecked")
 
@@ -182,3 +182,11 @@ def test_rounding_in_16_bits_is_told_from_a_wrong_loss(dtype):
     assert tiny.trainer(1, SPLIT, model=tiny.network().float(), loss=narrow(tiny.masked_loss)).fit().finished
     with pytest.raises(drawbar.ConfigError, match="does not add up"):
         tiny.trainer(1, SPLIT, model=tiny.network().float(), loss=narrow(masked_mean)).fit()
+
+
+def test_a_resume_is_checked_again_only_with_another_split(monkeypatch):
+    checked, refusals = [], split_check._refusals
+    monkeypatch.setattr(split_check, "_refusals", lambda loop: checked.append(loop.job.progress.step) or refusals(loop))
+    for stop_after, accumulation in [(1, 2), (2, 2), (3, 2), (4, 3)]:
+        tiny.trainer(4, {"save_dir": "run", "gradient_accumulation": accumulation}).fit(stop_after=stop_after)
+    assert checked == [0, 3]

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import io
 import os
+import re
 import sys
 import tempfile
 from importlib import metadata
@@ -24,7 +25,11 @@ if __name__ == "__main__":
     if undeclared := declared.undeclared_imports(distribution):
         sys.exit("\n".join(undeclared))
     for module in (modules := declared.modules_of(distribution)):
-        importlib.import_module(module)
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:  # a module that serves an optional extra may need it
+            if not any(re.match(rf"{error.name}\b.*extra == .(?!test)", line) for line in distribution.requires):
+                raise
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
         os.environ["XDG_CACHE_HOME"] = folder
         getattr(first_uses, name)()

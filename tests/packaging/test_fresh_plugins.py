@@ -75,7 +75,7 @@ def test_from_wheels_they_pass_their_tests_and_train(environment):
     environment.run("pip", "install", "--no-index", *Path("dist").glob("*.whl"))
     assert len(list(environment.site.glob("drawbar_my_*/py.typed"))) == len(KINDS)
     printed = environment.run("pytest", "-q", *(project / "tests" for project in projects.values()))
-    assert re.search(r"^2\d passed in", printed, re.MULTILINE), printed
+    assert re.search(r"^3\d passed in", printed, re.MULTILINE), printed
     use_each(environment, projects)
 
 

@@ -32,8 +32,10 @@ def campaign(*arguments):
     return output
 
 
-def test_a_run_on_two_ranks_ends_as_the_unbroken_one():
-    assert re.search(r"^run +1 +2 x \w+ +on disk +[1-9]\d* faults +ok", campaign("--jobs=1", "--run=1"), re.MULTILINE)
+def test_a_run_on_several_ranks_ends_as_the_unbroken_one():
+    assert re.search(
+        r"^run +0 +[23] x \w+ +on disk +[1-9]\d* faults +ok", campaign("--jobs=1", "--run=0"), re.MULTILINE
+    )
 
 
 def test_runs_on_one_to_three_ranks_and_both_stores_end_as_the_unbroken_ones():

@@ -55,7 +55,7 @@ def test_lightning(classifier):
     torch.testing.assert_close({name: value.cpu() for name, value in started.model.state_dict().items()}, theirs)
 
     known = {*dir(lightning), *dir(lightning.LightningModule), *dir(lightning.pytorch.callbacks)}
-    assert names_in_the_table_of("Lightning") <= known | parameters(lightning.Trainer)
+    assert names_in_the_table_of("Lightning") <= known | parameters(lightning.Trainer, lightning.Trainer.fit)
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def means_of(job: Job, parts: list[Samples], path: str = MAIN_LOSS) -> dict[str,
     for samples in parts:
         if (part := fetcher.workers.submit("read", samples)()).size:
             source = fetcher.sources[samples.paths].name if isinstance(samples.paths, str) else None
-            with torch.enable_grad():  # a gradient penalty needs it
+            with torch.enable_grad(), job.runner.without_backward():  # a gradient penalty needs gradients
                 sums.add_result("", job.runner.run_loss(path, fetcher.on_device(part), part.size, 0, False, source)[1])
             job.runner.abandon_backward()
     return sums.compute(lambda own: [own])

@@ -10,7 +10,7 @@ from drawbar.base.registry import KINDS
 _FORMS = {
     **{kind: f"{key}: {{use}}" for kind, key in KINDS.items()},
     "sources": "train_data: {use}",
-    "samplers": "train_data: {{sampler: {use}}}",
+    "samplers": "train_data: {{main: {{sampler: {use}}}}}",
     "metrics": "metrics: {{main: {{{name}: {options}}}}}",
     "callbacks": "callbacks: {{{name}: {options}}}",
     "writers": "output: {use}",

@@ -123,6 +123,10 @@ class ModelRunner:
         with self.precision.autocast(self.mesh.device):
             return self._wrapped(data, call=function)
 
+    def without_backward(self) -> AbstractContextManager[object]:
+        """Around a forward pass with gradients that no backward pass follows, which DDP would go on waiting for."""
+        return self.mesh.backend.accumulating()
+
     def abandon_backward(self) -> None:
         """After a forward pass with gradients, a sharded model stays gathered until its next pass of either kind."""
         with torch.no_grad():

@@ -17,7 +17,7 @@ import yaml
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-_ID_TAG, _LOSS = "drawbar.id", "train/loss"
+_ID_TAG, _LOSS = "drawbar_id", "train/loss"
 _MAX_KEY, _MAX_VALUE = 230, 6000
 
 

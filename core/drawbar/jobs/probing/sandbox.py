@@ -6,7 +6,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -88,7 +88,8 @@ class Sandbox:
                 runner.precision, before = precision if autocast else FullPrecision(), self._generators()
                 failure = None
                 try:
-                    values = function()
+                    with runner.without_backward() if with_grad else nullcontext():
+                        values = function()
                 except Exception as error:
                     _log.debug("A probe failed: %r", failure := error)
                 finally:
