@@ -40,8 +40,13 @@ def permute(offsets: ArrayLike, size: int, seed: int, epoch: ArrayLike = 0) -> I
 def _feistel(values: _Words, keys: _Words, side: np.uint64) -> _Words:
     left, right = np.divmod(values, side)
     for turn in range(_ROUNDS):
-        left, right = right, (left + _scramble(keys ^ (right + np.uint64(turn << 40))) % side) % side
+        left, right = right, _modulo(left + _modulo(_scramble(keys ^ (right + np.uint64(turn << 40))), side), side)
     return np.asarray(left * side + right, dtype=np.uint64)
+
+
+def _modulo(words: _Words, side: np.uint64) -> _Words:
+    """NumPy vectorizes `//` by a scalar, and not `%`."""
+    return words - words // side * side
 
 
 def _scramble(words: _Words) -> _Words:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 GroupNames = str | Sequence[str] | None
+
+
+T = TypeVar("T")
 
 
 class Selection(NamedTuple):
@@ -18,14 +20,15 @@ class Selection(NamedTuple):
     parameters: list[Tensor]
     others: list[Tensor]
 
-    @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Freeze the other parameters and hide their gradients for a while."""
+    def alone(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function` with the other parameters frozen, and their gradients hidden."""
+        if not self.others:
+            return function(*arguments)
         saved = [(each, each.grad, each.requires_grad) for each in self.others]
         for parameter in self.others:
             parameter.requires_grad_(False).grad = None
         try:
-            yield
+            return function(*arguments)
         finally:
             for parameter, gradient, requires_grad in saved:
                 parameter.requires_grad_(requires_grad).grad = gradient

@@ -191,7 +191,8 @@ class Loop:
         job, requests, saver = self.job, self.job.requests, self.checkpoints.saver
         wants_save = requests.checkpoint or self.checkpoints.is_overdue()
         own = self.signals.received, requests.stop, requests.finish, wants_save, len(requests.artifacts)
-        flags = _Flags(*job.runner.mesh.backend.agree([*own, saver.busy, not are_done(self.loader.next_reads())]))
+        is_reading = job.fetcher.workers.count > 0 and not are_done(self.loader.next_reads())
+        flags = _Flags._make(job.runner.mesh.backend.agree([*own, saver.busy, is_reading]))
         if flags.finish and job.progress.step:
             job.progress.cut_short_of = job.total_steps
         if flags.artifacts:

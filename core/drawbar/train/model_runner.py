@@ -59,7 +59,9 @@ class ModelRunner:
         if mesh.world_size > 1:
             require_same_modules(mesh, model, frozen)
             mesh.backend.broadcast([tensor for module in frozen.values() for tensor in tensors_of(module)])
-        self._wrapped = mesh.backend.wrap(objective, model)
+        self._wrapped: Callable[..., Any] = mesh.backend.wrap(objective, model)
+        if self._wrapped is objective:  # it has no hooks, so the checks of a module call can be spared
+            self._wrapped = objective.forward
         self.roots = {"model": model, **losses, **{f"frozen.{name}": module for name, module in frozen.items()}}
         self._modules = {path: each for path, each in {"model": model, **losses}.items() if isinstance(each, nn.Module)}
         self.buffers = Buffers(self._modules, mesh)

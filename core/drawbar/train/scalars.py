@@ -72,6 +72,8 @@ class StepScalars:
 
         Given the step's `count` of micro-batches, every rank gets all rows and adds them in order.
         """
+        if count is None and self._on_host and self._mesh.world_size == 1:  # they are floats, and all there is
+            return _column_sums(list(rows.values()), width), list(marked)
         if count is None:
             return self.all_reduce(_column_sums(list(rows.values()), width), slots, marked)
         flat = [value for row in range(count) for value in rows.get(row, [0.0] * width)]

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
@@ -139,17 +136,14 @@ class Step:
             with torch.enable_grad():
                 return self.backward(loss, groups, forward)
         setup, selection = self._setup, self._setup.optimizers.select(groups)
-        with selection.isolated() if selection.others else nullcontext():
-            if self._passes:
-                setup.optimizers.zero_grad()
-            done, nonfinite, weightless = self._backward(self._begin_pass(loss), selection, forward)
+        done, nonfinite, weightless = selection.alone(self._backward, loss, selection, forward)
         if not setup.single_pass:  # a backend may reuse a gradient's memory in the next pass
             for parameter in selection.parameters:
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
-        self._nonfinite.update(dict.fromkeys(selection.names, nonfinite))
         for name in selection.names:
+            self._nonfinite[name] = nonfinite
+            self._applied.discard(name)
             self._weightless[name] = self._weightless[name] & weightless if name in self._weightless else weightless
-        self._applied.difference_update(selection.names)
         self._latest_loss = done.loss
         return done.loss
 
@@ -159,23 +153,11 @@ class Step:
         So they do if the batch had no weight, but that does not count as a skip.
         `closure` goes to the optimizer's `step`. It calls `backward`, and each gradient is checked and clipped.
         """
-        optimizers, runner = self._setup.optimizers, self._job.runner
-        selection = optimizers.select(groups)
-        skipped: Tensor | bool
-        held: Tensor | bool  # whether nothing moves
-        with selection.isolated() if selection.others else nullcontext():
-            if closure is not None:
-                norm, skipped, held = self._step_with_closure(selection, closure)
-            else:
-                norm, skipped = self._check_and_clip(selection, call_hook=True)
-                held = skipped | self._has_no_weight(selection)
-                if "on_gradient_norm" in self._job.hooks.implemented and self._skip_is_requested(selection, norm):
-                    held = held | True
-                if not (self._setup.skips_on_device and optimizers.honour_found_inf):
-                    flags = int(held + 2 * skipped)  # one read from the device
-                    held, skipped = flags > 0, flags > 1
-                if held is not True:
-                    optimizers.step(selection, found_inf=held.float() if isinstance(held, Tensor) else None)
+        selection, runner = self._setup.optimizers.select(groups), self._job.runner
+        if closure is None:
+            norm, skipped, held = selection.alone(self._step, selection)
+        else:
+            norm, skipped, held = selection.alone(self._step_with_closure, selection, closure)
         if self._backup and held is not False:
             self._backup.restore(only_if=held if isinstance(held, Tensor) else None)
         if runner.mesh.world_size > 1 and self._data.shares is None:
@@ -255,9 +237,12 @@ class Step:
         return self._passes[path]
 
     def _backward(
-        self, passes: Passes, selection: Selection, forward: Callable[[MicroBatch], Tensor]
+        self, loss: str, selection: Selection, forward: Callable[[MicroBatch], Tensor]
     ) -> tuple[BackwardPass, Tensor | bool, Tensor | bool]:
         """Leave the whole batch's gradient. Also say whether anything is not finite, and whether it has no weight."""
+        if self._passes:
+            self._setup.optimizers.zero_grad()
+        passes = self._begin_pass(loss)
         job, scalars, gradients, scale = self._job, self._setup.scalars, self._setup.gradients, self._scale
         mesh, is_first = job.runner.mesh, passes.path not in self._record.passes
         (parts, shares, order), ordered = self._data, None
@@ -302,16 +287,32 @@ class Step:
         weight = 1.0 if passes.has_terms else weight  # terms were divided by their own weights
         if isinstance(weight, float) and -math.inf < weight < 0:
             raise ConfigError(f"gave the weight {weight:g}, but a weight cannot be negative", passes.path)
-        factor = (1 if ordered else mesh.data_size) / nonzero(
-            weight
-        )  # backends average over ranks, and the loss was a sum
+        divisor = nonzero(weight)
+        factor = (1 if ordered else mesh.data_size) / divisor  # backends average over ranks, and the loss was a sum
         gradients.scale(selection.parameters, factor if scale is None else factor / scalars.value(scale))
-        done = BackwardPass(total / nonzero(weight), weight, results)
+        done = BackwardPass(total / divisor, weight, results)
         self._record.passes.setdefault(passes.path, done)
         return done, is_nonfinite(total + weight) | (faults != 0), weightless
 
+    def _step(self, selection: Selection) -> tuple[Number, Tensor | bool, Tensor | bool]:
+        """The gradient's norm, whether the update was skipped, and whether nothing moved."""
+        optimizers = self._setup.optimizers
+        norm, skipped = self._check_and_clip(selection, call_hook=True)
+        held = skipped | self._has_no_weight(selection)
+        if "on_gradient_norm" in self._job.hooks.implemented and self._skip_is_requested(selection, norm):
+            held = held | True
+        if not (self._setup.skips_on_device and optimizers.honour_found_inf):
+            flags = int(held + 2 * skipped)  # one read from the device
+            held, skipped = flags > 0, flags > 1
+        if held is not True:
+            optimizers.step(selection, found_inf=held.float() if isinstance(held, Tensor) else None)
+        return norm, skipped, held
+
     def _has_no_weight(self, selection: Selection) -> Tensor | bool:
-        return functools.reduce(operator.and_, [self._weightless.get(name, False) for name in selection.names])
+        weightless = self._weightless.get(selection.names[0], False)
+        for name in selection.names[1:]:
+            weightless = weightless & self._weightless.get(name, False)
+        return weightless
 
     def _skip_is_requested(self, selection: Selection, norm: Number) -> bool:
         job = self._job
@@ -336,8 +337,11 @@ class Step:
         norm = gradients.norm(tensors)
         if (max_norm := job.config.training.max_grad_norm) is not None:
             gradients.clip(selection.parameters, norm, max_norm)
-        flags = {id(flag): flag for name in selection.names if (flag := self._nonfinite.get(name)) is not None}
-        return norm, functools.reduce(operator.or_, flags.values(), is_nonfinite(norm))
+        skipped, seen = is_nonfinite(norm), None
+        for name in selection.names:
+            if (flag := self._nonfinite.get(name, seen)) is not seen and flag is not None:  # groups of a pass share one
+                skipped, seen = skipped | flag, flag
+        return norm, skipped
 
     def _step_with_closure(self, selection: Selection, closure: Callable[[], Any]) -> tuple[Number, bool, bool]:
         norms: list[Number] = []
