@@ -34,6 +34,15 @@ def test_each_old_run_is_kept_whole_and_the_new_one_is_as_a_first(root, tmp_path
     assert [row["train/loss"] for row in trainer(run).history()] == [row["train/loss"] for row in read_metrics("first")]
 
 
+@pytest.mark.slow
+def test_a_run_in_a_bucket_is_moved_aside(bucket):
+    trainer(f"{bucket}/run", 2, {"lock_lease_in_s": 2}).fit()
+    before = contents(f"{bucket}/run")
+    trainer(f"{bucket}/run", 1, {"lock_lease_in_s": 2}).fit(fresh=True)
+    assert contents(f"{bucket}/run.old-1") == before
+    assert checkpoint_steps(f"{bucket}/run") == [1]
+
+
 def test_a_trainer_that_builds_its_model_starts_over_from_the_same_weights():
     same = trainer(model={"use": tiny.network})
     same.fit(fresh=True)

@@ -37,7 +37,7 @@ def delete_file(file: Location) -> None:
 def delete_if_empty(folder: Location) -> None:
     check_guards(folder)
     if not folder.is_local:
-        with suppress(OSError, NotImplementedError):  # object stores have no folders
+        with suppress(Exception):  # object stores have no folders, and their clients have errors of their own
             if not folder.names():
                 folder.fs.rmdir(folder.path)
         return

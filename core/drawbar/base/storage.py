@@ -148,7 +148,7 @@ class Location:
             elif recursive and not self.is_local and self.info()["type"] == "directory":
                 for name in self.names():
                     (self / name).remove()
-                with suppress(OSError):  # object stores have no folders
+                with suppress(Exception):  # object stores have no folders
                     self.fs.rmdir(self.path)
             else:  # `rm` would read the path as a pattern
                 self._changing(lambda: self.fs.rm_file(self.path))
@@ -232,6 +232,17 @@ def read_record(file: Location) -> bytes | None:
         return file.read()
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def copy_in_store(file: Location, destination: Location) -> None:
+    """Within one remote store, without downloading."""
+
+    def copy() -> None:
+        if "s3" not in file.fs.protocol:
+            file.fs.makedirs(destination.parent.path, exist_ok=True)
+        file.fs.cp_file(file.path, destination.path)
+
+    destination._changing(copy)
 
 
 def with_ranges(file: Location) -> Location:

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from drawbar.base import lock
 from drawbar.base.deletion import delete_files, delete_if_empty
-from drawbar.base.storage import Location, explaining
+from drawbar.base.storage import Location, copy_in_store, explaining
 
 _OF_THE_LEASE = (".lease", ".owner")
 
@@ -39,8 +39,7 @@ def _copy_and_delete(folder: Location, aside: Location, keep: Collection[str]) -
     """Object stores cannot rename. Nothing is deleted before all is copied."""
     paths = [path for path in folder.files() if path.partition("/")[0] not in (*keep, *_OF_THE_LEASE)]
     for path in paths:
-        folder.fs.makedirs((aside / path).parent.path, exist_ok=True)
-        folder.fs.cp_file((folder / path).path, (aside / path).path)
+        copy_in_store(folder / path, aside / path)
     delete_files(folder, [path for path in paths if path != "config.yaml"])
     for inner in sorted({str(parent) for path in paths for parent in PurePosixPath(path).parents[:-1]}, reverse=True):
         delete_if_empty(folder / inner)
