@@ -70,6 +70,7 @@ def test_balancing_within_rows_allows_accumulation(folder_of, pack):
 
 @pytest.mark.slow
 def test_two_ranks_balance_the_whole_batch(folder_of):
+    pytest.importorskip("drawbar_distributed")
     keys = one_step(folder_of("mixtral"), BALANCED)
     (alone := drawbar.Trainer(**keys)).fit()
     Path("c.yaml").write_text(yaml.safe_dump(keys))
