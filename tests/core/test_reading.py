@@ -255,7 +255,7 @@ def test_listed_numbers_are_float32_unless_that_distorts_them(values, dtype):
     seen = []
     train({"use": "tensors", "x": values, "shuffle": False}, seen.append, steps=1)
     assert {batch["x"].dtype for batch in seen} == {dtype}
-    assert values[:4] == pytest.approx(seen[0]["x"].tolist(), rel=0 if dtype == torch.float64 else 1e-7, abs=0)
+    assert torch.equal(seen[0]["x"], torch.tensor(values[:4], dtype=dtype))
 
 
 def test_mps_gets_no_float64(monkeypatch):
