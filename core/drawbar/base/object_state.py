@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from drawbar.base import rng
 from drawbar.base.naming import plain_name
 from drawbar.base.protocols import TensorShard
 
@@ -26,7 +27,6 @@ _MAX_OBJECTS = 200_000
 _MAX_BYTES = 64 * 2**20
 _PLUMBING = {*sys.stdlib_module_names, "torch", "drawbar"}
 _CONTAINERS = (dict, list, set, deque)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class ObjectState:
@@ -75,15 +75,12 @@ class ObjectState:
                 with suppress(RuntimeError):  # an expanded tensor with a NaN in it
                     local.copy_(copy)
         for generator, state in self._generators:
-            _set_state(generator, state)
+            rng.set_state(generator, state)
         return changed
 
     def seed_generators(self) -> None:
         for generator, _ in self._generators:
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(0).state
-            else:
-                generator.manual_seed(0) if isinstance(generator, torch.Generator) else generator.seed(0)
+            rng.seed_generator(generator, 0)
 
     def values(self, leave_out: Collection[int] = ()) -> dict[str, Any]:
         """By path: each number, each object's class, and for anything else a value that follows it.
@@ -134,8 +131,8 @@ class ObjectState:
             elif type(value) is np.ndarray and value.flags.writeable:
                 with suppress(TypeError, ValueError):  # of a type or with strides that torch lacks
                     self._tensors[path] = torch.from_numpy(value)
-            elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
-                self._generators.append((value, _state_of(value)))
+            elif isinstance(value, rng.Generator) and not isinstance(value, random.SystemRandom):
+                self._generators.append((value, rng.get_state(value)))
             elif isinstance(value, types.FunctionType | types.MethodType | functools.partial | tuple):
                 waiting.extend((f"{path}.{name}", part, depth + 1) for name, part in _parts_of(value))
             elif depth == 0 or _is_followed(value):
@@ -238,16 +235,3 @@ def _put_back(holder: Any, entries: dict[Any, Any], keys: list[Any]) -> None:
             (holder if isinstance(holder, dict) else namespace)[key] = entries[key]
         else:
             del (holder if isinstance(holder, dict) else namespace)[key]
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.setstate(state) if isinstance(generator, random.Random) else generator.set_state(state)

@@ -1,4 +1,4 @@
-"""The global random generators of torch, NumPy and Python: seeding, saving and restoring."""
+"""The random generators of torch, NumPy and Python, global or a user's own: seeding, saving and restoring."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch
 CPU = torch.device("cpu")
 
 Snapshot = tuple[Any, ...]
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -63,6 +64,32 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     with preserved(device):
         seed_all(seed, device)
         yield
+
+
+def get_state(generator: Generator) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def seed_generator(generator: Generator, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed & 0xFFFFFFFF)
 
 
 class TrainingRNG:

@@ -234,6 +234,11 @@ def read_record(file: Location) -> bytes | None:
         return None
 
 
+def address_of(location: Location) -> str:
+    """The same for every spelling of a path. Unlike the URL, it has no login."""
+    return os.path.realpath(location.path) if location.is_local else str(location.fs.unstrip_protocol(location.path))
+
+
 def copy_in_store(file: Location, destination: Location) -> None:
     """Within one remote store, without downloading."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from drawbar.base.codec import is_reference
 from drawbar.base.errors import CheckpointError, ConfigError, abridge
-from drawbar.base.storage import Location, read_record
+from drawbar.base.storage import Location, address_of, read_record
 from drawbar.base.tensor_bytes import bytes_of
 from drawbar.checkpoint.format import Checkpoint, open_tensors
 from drawbar.checkpoint.tensor_file import LazyChunks, TensorFile
@@ -57,12 +56,12 @@ def check_name(destination: Location) -> None:
 def check_destination(destination: Location, source: Location, checkpoint: Checkpoint | None) -> None:
     """An export may replace an earlier one, unless the run reads that, and nothing else."""
     if checkpoint:
-        inside = (_address(checkpoint.folder.sibling("step-")), f"{_address(checkpoint.frozen_folder)}/")
-        if _address(destination).startswith((*inside, f"{_address(checkpoint.folder)}/")):
+        inside = (address_of(checkpoint.folder.sibling("step-")), f"{address_of(checkpoint.frozen_folder)}/")
+        if address_of(destination).startswith((*inside, f"{address_of(checkpoint.folder)}/")):
             raise ConfigError(f"{destination} is inside a checkpoint. Choose another place.")
     if not destination.exists():
         return
-    if _address(destination) in map(_address, _inputs(checkpoint) if checkpoint else [source]):
+    if address_of(destination) in map(address_of, _inputs(checkpoint) if checkpoint else [source]):
         raise ConfigError(f"{destination} is an input of {source}, so it is not replaced. Choose another name.")
     if not _is_export(destination, checkpoint):
         raise ConfigError(
@@ -82,10 +81,6 @@ def _split_ties(stored: Stored) -> tuple[Stored, dict[str, str]]:
         else:
             aliases[name] = first
     return distinct, aliases
-
-
-def _address(file: Location) -> str:
-    return os.path.realpath(file.path) if file.is_local else str(file.fs.unstrip_protocol(file.path))
 
 
 def _inputs(checkpoint: Checkpoint) -> Iterator[Location]:

@@ -15,7 +15,6 @@ import torch
 
 from drawbar.base import rng
 
-_KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBAL = (torch.default_generator, *(getattr(each, "__self__", None) for each in (random.seed, np.random.rand)))
 _MAX_DEPTH = 6
 _MAX_ITEMS = 64  # a longer container holds data, and not transforms
@@ -30,33 +29,17 @@ class Generators:
     def seed(self, seed: int) -> None:
         rng.seed_host(seed)
         for number, generator in enumerate(self._own):
-            own = rng.derive_seed(seed, number)
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own).state
-            elif isinstance(generator, torch.Generator):
-                generator.manual_seed(own)
-            else:
-                generator.seed(own & 0xFFFFFFFF)
+            rng.seed_generator(generator, rng.derive_seed(seed, number))
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """The model or the loss may draw from one of them as well."""
-        accessors = list(map(_accessors, self._own))
-        states = [get() for get, _ in accessors]
+        states = list(map(rng.get_state, self._own))
         try:
             yield
         finally:
-            for (_, put), state in zip(accessors, states, strict=True):
-                put(state)
-
-
-def _accessors(generator: Any) -> tuple[Any, Any]:
-    if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        return lambda: bits.state, functools.partial(setattr, bits, "state")
-    if isinstance(generator, random.Random):
-        return generator.getstate, generator.setstate
-    return generator.get_state, generator.set_state
+            for generator, state in zip(self._own, states, strict=True):
+                rng.set_state(generator, state)
 
 
 def _find(holders: Iterable[object]) -> Iterator[Any]:
@@ -66,7 +49,7 @@ def _find(holders: Iterable[object]) -> Iterator[Any]:
         if id(value) in seen or isinstance(value, type | ModuleType | random.SystemRandom):
             continue
         seen[id(value)] = value
-        if isinstance(value, _KINDS):
+        if isinstance(value, rng.Generator):
             yield value
         elif depth < _MAX_DEPTH:
             queue.extend((each, depth + 1) for each in _referents(value))

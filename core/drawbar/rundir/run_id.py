@@ -8,7 +8,7 @@ import secrets
 from typing import Any
 
 from drawbar.base.errors import ConfigError, DrawbarError
-from drawbar.base.storage import Location
+from drawbar.base.storage import Location, address_of
 
 _FORMAT = 1
 
@@ -26,14 +26,14 @@ def persistent_id(file: Location, given: str | None = None) -> str:
         advice = "Give the id, or remove the file to log to a new run."
         raise ConfigError(f"{file} is damaged, or from a newer Drawbar. {advice}", "id")
     run_id = given or (stored["id"] if stored and not _is_copy(folder, file.name, stored) else secrets.token_hex(6))
-    if (wanted := {"format": _FORMAT, "id": run_id, "folder": _address(folder)}) != stored:
+    if (wanted := {"format": _FORMAT, "id": run_id, "folder": address_of(folder)}) != stored:
         file.write(json.dumps(wanted).encode() + b"\n")
     return run_id
 
 
 def _is_copy(folder: Location, name: str, stored: dict[str, Any]) -> bool:
     """Whether the folder in which the id was stored is another one, and still has that id."""
-    if not isinstance(address := stored.get("folder"), str) or address == _address(folder):
+    if not isinstance(address := stored.get("folder"), str) or address == address_of(folder):
         return False
     try:
         original = Location(address, folder.retry_in_s)
@@ -43,11 +43,6 @@ def _is_copy(folder: Location, name: str, stored: dict[str, Any]) -> bool:
     except (DrawbarError, OSError, TypeError, ValueError):
         return True  # the original may still be in use, and a new id overwrites nothing
     return theirs["id"] == stored["id"] and not is_same
-
-
-def _address(folder: Location) -> str:
-    """Unlike the URL, this has no login."""
-    return os.path.realpath(folder.path) if folder.is_local else str(folder.fs.unstrip_protocol(folder.path))
 
 
 def _parse(content: bytes | None) -> dict[str, Any] | None:

@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from drawbar.base import rng
 from drawbar.base.naming import plain_name
 from drawbar.base.reachable import reachable
+from drawbar.base.rng import Generator
 
-Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 Snapshot = tuple[rng.Snapshot, list[tuple[Generator, Any]]]
 
 
@@ -35,12 +34,12 @@ class Generators:
         }
 
     def snapshot(self) -> Snapshot:
-        return rng.snapshot(self._device), [(each, _get_state(each)) for each in self._own.values()]
+        return rng.snapshot(self._device), [(each, rng.get_state(each)) for each in self._own.values()]
 
     def restore(self, snapshot: Snapshot) -> None:
         rng.restore(snapshot[0])
         for generator, state in snapshot[1]:
-            _set_state(generator, state)
+            rng.set_state(generator, state)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -58,19 +57,19 @@ class Generators:
 
     def seed(self, seed: int) -> None:
         for path, generator in self._own.items():
-            _seed(generator, rng.derive_seed(seed, path))
+            rng.seed_generator(generator, rng.derive_seed(seed, path))
         rng.seed_all(seed, self._device)
 
     def rank_state_dict(self) -> dict[str, Any]:
         self.find()
-        return {path: {"kind": _kind(each), "state": _get_state(each)} for path, each in self._own.items()}
+        return {path: {"kind": _kind(each), "state": rng.get_state(each)} for path, each in self._own.items()}
 
     def load_rank_state_dicts(self, states: list[Mapping[str, Any]]) -> None:
         self.find()
         for path, saved in states[0].items() if states else ():
             generator = self._own.get(path) or self._create(path, saved["kind"])
             if generator is not None and _kind(generator) == saved["kind"]:
-                _set_state(generator, saved["state"])
+                rng.set_state(generator, saved["state"])
 
     def _create(self, path: str, kind: str) -> Generator | None:
         """For an attribute of a module that is still `None`."""
@@ -87,29 +86,3 @@ def _kind(generator: Generator) -> str:
     if isinstance(generator, torch.Generator):
         return generator.device.type
     return type(getattr(generator, "bit_generator", generator)).__name__
-
-
-def _get_state(generator: Generator) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
-def _seed(generator: Generator, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    else:
-        generator.seed(seed & 0xFFFFFFFF)
