@@ -11,7 +11,7 @@ from torch import nn
 
 import drawbar
 import tiny
-from harness import checkpoint_steps, read_metrics
+from harness import checkpoint_steps, read_metrics, wait_until
 
 
 def network():
@@ -112,6 +112,7 @@ def test_a_fork_reads_a_parent_that_is_running():
 
     def fork_now(run):
         if run.step == 7:
+            wait_until(lambda: checkpoint_steps("parent"))  # step 4 is saved in the background
             with torch.random.fork_rng():
                 (fork := trainer("fork", 6, callbacks=None)).fit()
                 forks.append(fork)
