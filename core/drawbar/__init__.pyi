@@ -11,6 +11,7 @@ from .base.errors import StorageError as StorageError
 from .base.errors import suggest as suggest
 from .base.fields import Field as Field
 from .base.fields import get_field as get_field
+from .base.loss import LazyOutputs as LazyOutputs
 from .base.loss import LossContext as LossContext
 from .base.loss import LossResult as LossResult
 from .base.protocols import Backend as Backend

@@ -62,6 +62,8 @@ def validation_signature(
     if not isinstance(source := validation.data, BoundSource):
         signature.add_component(spec.source)
         signature.add_code(spec.source)
+        if (content := fingerprint_of(source, "fingerprint")) is not None:
+            signature.add(f"{spec.path} (content)", content)
         return signature
     add_data(signature, spec.path, source, spec, workers)
     add_checksums(signature, spec.path, source, workers, mesh)

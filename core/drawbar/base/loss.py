@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,27 @@ BUILT_IN_METRICS = frozenset(
         "incomplete",
     ]
 )
+
+
+class LazyOutputs(Mapping[str, Any]):
+    """`outputs` that are costly, each as a function. They are computed only if a metric or a hook gets the result."""
+
+    def __init__(self, /, **functions: Callable[[], Any]) -> None:
+        self._functions, self._values = functions, dict[str, Any]()
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            self._values[name] = self._functions[name]()
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._functions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._functions)
+
+    def __len__(self) -> int:
+        return len(self._functions)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -24,7 +24,7 @@ from drawbar.base.protocols import TensorShard
 _MAX_DEPTH = 6
 _MAX_ENTRIES = 2_000  # a larger container holds data, and no settings
 _MAX_OBJECTS = 200_000
-_MAX_BYTES = 64 * 2**20
+_MAX_BYTES, _BIG = 64 * 2**20, 2**20
 _PLUMBING = {*sys.stdlib_module_names, "torch", "drawbar"}
 _CONTAINERS = (dict, list, set, deque)
 
@@ -32,7 +32,8 @@ _CONTAINERS = (dict, list, set, deque)
 class ObjectState:
     """Follows the attributes, containers, closures and globals of `roots`, but not the insides of libraries.
 
-    Tensors are copied up to 64 MiB, the smallest first; with `all_trainable`, so is every trainable one.
+    Tensors are copied up to 64 MiB, the smallest first. Of a model that is larger, the big trainable ones are not,
+    unless `all_trainable` is set.
     """
 
     def __init__(
@@ -47,9 +48,12 @@ class ObjectState:
         self._tensors: dict[str, Tensor] = {}
         self._collect(roots)
         self._copies: dict[str, Tensor] = {}
-        room = _MAX_BYTES
+        sizes = {path: tensor.numel() * tensor.element_size() for path, tensor in self._tensors.items()}
+        room, largest_trainable = _MAX_BYTES, _BIG if sum(sizes.values()) > _MAX_BYTES else _MAX_BYTES
         for path, tensor in sorted(self._tensors.items(), key=lambda item: item[1].numel()):
-            room -= tensor.numel() * tensor.element_size()
+            if tensor.requires_grad and sizes[path] > largest_trainable and not all_trainable:
+                continue
+            room -= sizes[path]
             if (room >= 0 or (all_trainable and tensor.requires_grad)) and (local := self._local(tensor)) is not None:
                 self._copies[path] = local.clone()
 

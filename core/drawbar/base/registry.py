@@ -49,8 +49,8 @@ FIRST_PARTY = {
     "distributed": {"backends": "ddp fsdp"},
     "hf": {
         "models": "hf_causal_lm hf_classifier",
-        "losses": "hf_classification hf_next_token",
-        "sources": "hf_classes hf_prompts hf_text",
+        "losses": "hf_classification hf_dpo hf_next_token",
+        "sources": "hf_classes hf_preferences hf_prompts hf_text",
         "commands": "hf",
     },
     "losses": {"losses": "contrastive cross_entropy distillation masked_mse mse multitask_bce weighted_sum"},

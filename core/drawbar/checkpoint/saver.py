@@ -16,12 +16,14 @@ from drawbar.base.codec import Encoder
 from drawbar.base.errors import DrawbarError
 from drawbar.checkpoint.format import Checkpoint, Entries, checksum, write_manifest
 from drawbar.checkpoint.ownership import file_name
-from drawbar.checkpoint.staging import host_buffers
+from drawbar.checkpoint.staging import Reserve, host_buffers
 from drawbar.checkpoint.store import CheckpointStore
 from drawbar.checkpoint.tensor_file import chunks_of
 from drawbar.comm.mesh import Mesh
 
 RANK_SECTION = "rank"
+
+_RESERVED_FROM = 2**16  # bytes of a tensor
 
 
 class Snapshot(NamedTuple):
@@ -62,6 +64,7 @@ class Saver:
     def __init__(self, store: CheckpointStore, mesh: Mesh, on_commit: Callable[[int, str], None]) -> None:
         self._store, self._mesh, self._on_commit = store, mesh, on_commit
         self._buffers: dict[tuple[str, str], Tensor] = {}
+        self._reserve: Reserve | None = None
         self._job: _Job | None = None
         self._commit: Callable[[Entries], None] | None = None
         self._step = 0
@@ -70,12 +73,21 @@ class Saver:
     def busy(self) -> bool:
         return self._job is not None and self._job.is_alive()
 
+    def prepare(self, sections: Mapping[str, Any], learned: Collection[int]) -> None:
+        """Start to make the buffers that saving such sections will need."""
+        own = [
+            each for section, tree in sections.items() for each in self._share(section, tree, learned).tensors.values()
+        ]
+        if large := [each for each in own if each.nbytes >= _RESERVED_FROM]:
+            self._reserve = Reserve(large)
+
     def save(self, snapshot: Snapshot, before: Callable[[], object], after: Callable[[Checkpoint], None]) -> None:
         """Returns once the state is copied. Rank 0 runs `before` and `after` around the commit, in the background."""
         self.wait()
         self._step, folder = snapshot.step, self._store.folder(snapshot.step)
         kept, self._buffers = self._buffers, {}
         staged = [self._stage(section, tree, snapshot.learned, kept) for section, tree in snapshot.sections.items()]
+        self._reserve = None
         if self._mesh.device.type != "cpu":
             torch.get_device_module(self._mesh.device).synchronize()
         write = functools.partial(self._write, [file for file in staged if file], snapshot.revision)
@@ -122,6 +134,13 @@ class Saver:
             self._job.join()
 
     def _stage(self, section: str, tree: Any, learned: Collection[int], kept: dict[Any, Tensor]) -> _File | None:
+        file = self._share(section, tree, learned)
+        if not file.tensors and "tree" not in file.metadata:
+            return None
+        return file._replace(tensors=self._copy(section, file.tensors, kept))
+
+    def _share(self, section: str, tree: Any, learned: Collection[int]) -> _File:
+        """What this rank writes of a section."""
         rank, encoder = self._mesh.rank, Encoder()
         encoded = encoder.encode(tree)
         home = rank if section == RANK_SECTION else 0
@@ -136,16 +155,13 @@ class Saver:
             encoder.references[name]["rank"] = owner
             if owner == rank:
                 tensors[name] = tensor
-        if not tensors and rank != home:
-            return None
         metadata = {"offsets": json.dumps(offsets)} | ({"tree": json.dumps(encoded)} if rank == home else {})
-        copies = self._copy(section, tensors, kept)
-        return _File(section, copies, metadata, [name for name in copies if id(encoder.tensors[name]) in learned])
+        return _File(section, tensors, metadata, [name for name in tensors if id(encoder.tensors[name]) in learned])
 
     def _copy(self, section: str, tensors: Mapping[str, Tensor], kept: dict[Any, Tensor]) -> dict[str, Tensor]:
         buffers = {}
         for name, tensor in tensors.items():
-            buffer = kept.pop((section, name), None)
+            buffer = self._reserve.take(tensor) if self._reserve else kept.pop((section, name), None)
             if buffer is not None and (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype):
                 buffers[name] = buffer
         buffers |= host_buffers({name: tensor for name, tensor in tensors.items() if name not in buffers})

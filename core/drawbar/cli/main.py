@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from typing import Any
@@ -12,6 +13,10 @@ import drawbar
 from drawbar.base import registry
 from drawbar.base.secret_text import hide_in_messages, printable
 from drawbar.cli import checkpoints, failures, launching, plugins, running, scaffolding
+
+# How long torch's idle threads poll for work before they sleep. OpenMP's 300,000 take a busy machine's cores from the
+# very threads that they wait for.
+_SPIN_COUNT = "200"
 
 
 class _Commands(click.Group):
@@ -37,6 +42,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         hide_in_messages(())
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)  # OpenMP reads it when torch is imported
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:

@@ -113,8 +113,8 @@ class TrainingConfig:
     """CPU threads for each rank. By default torch's own number, or 1 if sums are taken in a fixed order."""
     deterministic: bool = False
     """Use torch's deterministic kernels. With `micro_batch_size`, also sum in one order on any number of ranks."""
-    compile: bool = False
-    """Compile the loss together with the model, with `torch.compile`."""
+    compile: bool | Literal["step"] = False
+    """`true` compiles the loss together with the model. `step` makes the whole update one graph."""
     max_grad_norm: float | None = attrs.field(default=None, metadata=_POSITIVE)
     """Clip the gradient to this global norm."""
     on_nonfinite: Literal["skip", "stop"] = "skip"

@@ -82,6 +82,13 @@ class CheckpointManager:
         if not self._progress.resumed:
             self._frozen.begin(model_state(self._model))
 
+    def prepare(self) -> None:
+        """After the job's first step, which has made the optimizer's state. Frozen parameters need no buffer."""
+        trained = {
+            name: each for name, each in model_state(self._model).items() if getattr(each, "requires_grad", False)
+        }
+        self.saver.prepare(self._weight_sections(trained), set(map(id, self._learned_tensors())))
+
     def is_saved(self) -> bool:
         """Whether the newest checkpoint holds all that has happened."""
         return self._mark() == self._saved
@@ -115,9 +122,7 @@ class CheckpointManager:
         if resized := self._job.runner.buffers.resized("model"):
             manifest[RESIZED] = resized
         sections = {
-            "model": without(weights, frozen),
-            "optimizer": self._optimizers.state_dict(),
-            **{WEIGHTS_PREFIX + name: dict(each) for name, each in self._job.states.named_weights().items()},
+            **self._weight_sections(without(weights, frozen)),
             "state": shared | {"elapsed": self._progress.timings.elapsed, "weights": self._job.states.weight_owners()},
             RANK_SECTION: {name: each.rank_state_dict() for name, each in self._rank_states.items()},
         }
@@ -197,6 +202,10 @@ class CheckpointManager:
         with self._optimizers.eval_weights():
             copies = {id(parameter): parameter.detach().clone() for parameter in self._optimizers.parameters}
         return {name: copies.get(id(value), value) for name, value in state.items()}
+
+    def _weight_sections(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        named = {WEIGHTS_PREFIX + name: dict(each) for name, each in self._job.states.named_weights().items()}
+        return {"model": weights, "optimizer": self._optimizers.state_dict(), **named}
 
     def _learned_tensors(self) -> list[Tensor]:
         states = [state for state in self._optimizers.state.values() if isinstance(state, Mapping)]

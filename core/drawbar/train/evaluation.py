@@ -111,12 +111,14 @@ class Evaluator:
 
     def _update(self, name: str, batch: Batch, sums: MetricAccumulator) -> None:
         job = self._job
+        is_read = bool(self.metrics) or "on_eval_batch" in job.hooks.reading_results
         for part in batch.parts:
             if part.data is None:
                 continue
             data = job.fetcher.on_device(part)
             self._runner.seed_micro_batch("evaluation", name, *part.kept.positions[:1].tolist())
-            _, result = self._runner.run_loss(MAIN_LOSS, data, part.size, job.progress.step, False, name)
+            context = job.progress.step, False, name
+            _, result = self._runner.run_loss(MAIN_LOSS, data, part.size, *context, with_outputs=is_read)
             if part.size:
                 result = detached(result)
                 sums.add_result("", result)

@@ -29,6 +29,8 @@ class Hooks:
     def __init__(self, components: Mapping[str, object], device: torch.device) -> None:
         self.failed = False
         """Whether an implementation has raised."""
+        self.reading_results: set[str] = set()
+        """The hooks of which an implementation takes the loss's `result`."""
         self._device = device
         self._collected: list[Exception] | None = None
         self._raised: Exception | None = None
@@ -66,6 +68,8 @@ class Hooks:
         name = options["specname"] or attribute
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         wanted = [(each, slot) for slot, each in enumerate(_ARGUMENTS[name]) if takes_all or each in parameters]
+        if "result" in dict(wanted):
+            self.reading_results.add(name)
 
         def plain(*values: Any) -> None:
             try:

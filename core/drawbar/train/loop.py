@@ -79,7 +79,7 @@ class Loop:
 
     def _train(self) -> int:
         progress = self.job.progress
-        began = perf_counter() - progress.timings.elapsed
+        began, first = perf_counter() - progress.timings.elapsed, progress.step + 1
         # An interruption may have left the logging or evaluation of the restored step undone.
         flags = self._end_step() if progress.resumed else self._synchronize()
         while not (progress.finished or self._interrupted(flags)):
@@ -90,6 +90,8 @@ class Loop:
                     self._save()
                 flags = flags._replace(signal=interruption.signal)
             else:
+                if progress.step == first and self.only_save is None:
+                    self.checkpoints.prepare()
                 flags = self._end_step()
         self.checkpoints.saver.wait()
         return flags.signal

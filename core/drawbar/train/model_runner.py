@@ -55,12 +55,13 @@ class ModelRunner:
         if training.micro_batch_size and any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
             message = "cannot be combined with SyncBatchNorm, whose statistics would depend on the number of ranks"
             raise ConfigError(message, "training.micro_batch_size")
-        self._objective = objective = Objective(model, losses, training.compile)
+        self._objective = objective = Objective(model, losses, training.compile is True)
         if mesh.world_size > 1:
             require_same_modules(mesh, model, frozen)
             mesh.backend.broadcast([tensor for module in frozen.values() for tensor in tensors_of(module)])
         self._wrapped: Callable[..., Any] = mesh.backend.wrap(objective, model)
-        if self._wrapped is objective:  # it has no hooks, so the checks of a module call can be spared
+        self.is_wrapped = self._wrapped is not objective
+        if not self.is_wrapped:  # it has no hooks, so the checks of a module call can be spared
             self._wrapped = objective.forward
         self.roots = {"model": model, **losses, **{f"frozen.{name}": module for name, module in frozen.items()}}
         self._modules = {path: each for path, each in {"model": model, **losses}.items() if isinstance(each, nn.Module)}
@@ -88,6 +89,10 @@ class ModelRunner:
         if self._training.micro_batch_size:
             self.generators.seed(rng.derive_seed(self._training.seed, "micro-batch", *identity))
 
+    def context_for(self, path: str, size: int, *context: Any) -> LossContext | None:
+        """`None` if that loss takes none."""
+        return self.context(size, *context) if path in self._objective.wants_context else None
+
     def context(
         self, size: int, step: int, training: bool, source: str | None, all_gather: Callable[..., Tensor] | None = None
     ) -> LossContext:
@@ -105,19 +110,22 @@ class ModelRunner:
         *context: Any,
         term_weights: Mapping[str, Number] | None = None,
         probing: bool = False,
+        with_outputs: bool = False,
     ) -> tuple[Tensor, LossResult]:
         """The sum to differentiate, and the loss's result. `context` are the other arguments of `self.context`.
 
-        With `probing`, the batch does not count for the choice of a compiled graph.
+        With `probing`, the batch does not count for the choice of a compiled graph. `with_outputs` is for lazy ones.
         """
-        given = self.context(size, *context) if path in self._objective.wants_context else None
-        dynamic = False
-        if self._training.compile and not probing:  # which shapes a rank has seen depends on the number of ranks
-            dynamic = self._training.sums_in_order or self.shapes.has_varied(f"{path} {self.model.training}", data)
+        given, dynamic = self.context_for(path, size, *context), False
+        if (
+            self._training.compile is True and not probing
+        ):  # which shapes a rank has seen depends on the number of ranks
+            use = f"{path} {self.model.training}"
+            dynamic = self._training.sums_in_order or bool(self.shapes.has_varied(use, data))
         if self._has_cudnn_dropout:  # cuDNN has a generator of its own, which it seeds anew when torch's is set
             torch.cuda.set_rng_state(torch.cuda.get_rng_state(self.mesh.device), self.mesh.device)
         with self.precision.autocast(self.mesh.device):
-            total, returned = self._wrapped(data, given, term_weights, path, dynamic=dynamic)
+            total, returned = self._wrapped(data, given, term_weights, path, dynamic=dynamic, with_outputs=with_outputs)
         return total * size if isinstance(returned, Tensor) else total, checked_result(returned, size, path)
 
     def run(self, function: Callable[[nn.Module, Any], Any], data: Any) -> Any:
@@ -140,16 +148,25 @@ class ModelRunner:
         seed = rng.derive_seed("evaluation", self.mesh.data_rank, *seed_parts)
         self.buffers.find()
         self.generators.find()
-        # An embedding with max_norm rescales the rows that it looks up, in place.
+        with (
+            self.generators.seeded(seed),
+            self.buffers.preserved(),
+            torch.no_grad(),
+            self.embeddings_preserved(),
+            eval_mode(list(self._modules.values())),
+        ):
+            yield
+
+    @contextmanager
+    def embeddings_preserved(self) -> Iterator[None]:
+        """One with `max_norm` rescales the rows that it looks up, in place."""
         embeddings = [m for m in self.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.max_norm]
         rescaled = {each.weight: each.weight.detach().clone() for each in embeddings}
-        with self.generators.seeded(seed), self.buffers.preserved(), torch.no_grad():
-            try:
-                with eval_mode(list(self._modules.values())):
-                    yield
-            finally:
-                for weight, values in rescaled.items():
-                    weight.copy_(values)
+        try:
+            yield
+        finally:
+            for weight, values in rescaled.items():
+                weight.detach().copy_(values)
 
 
 def _own_rows(rows: Tensor) -> Tensor:

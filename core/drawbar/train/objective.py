@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from drawbar.base.errors import ConfigError, join_key
-from drawbar.base.loss import BUILT_IN_METRICS, LossContext, LossResult, Number
-from drawbar.base.tree import leaves
+from drawbar.base.loss import BUILT_IN_METRICS, LazyOutputs, LossContext, LossResult, Number
+from drawbar.base.tree import children_of
 
 
 class Objective(nn.Module):
@@ -37,6 +38,7 @@ class Objective(nn.Module):
         term_weights: Mapping[str, Number] | None = None,
         path: str = "",
         call: Callable[[nn.Module, Any], Any] | None = None,
+        with_outputs: bool = True,
     ) -> Any:
         """The tensor to differentiate, where wrappers can see it, and the loss's result; or `call(model, batch)`."""
         if call is not None:
@@ -46,6 +48,9 @@ class Objective(nn.Module):
         if not isinstance(result, LossResult):
             expected = "a drawbar.LossResult, or a tensor with one number, the mean over the samples"
             return _scalar(result, f"must return {expected}", path), result
+        if isinstance(result.outputs, LazyOutputs):  # now, while a sharded model is gathered and autocast is on
+            with torch.no_grad():
+                result = dataclasses.replace(result, outputs=dict(result.outputs) if with_outputs else {})
         if result.terms and term_weights is not None:
             if result.terms.keys() != term_weights.keys():
                 raise ConfigError(
@@ -64,17 +69,33 @@ class ShapeHistory:
     def __init__(self) -> None:
         self._shapes: dict[str, list[list[int]] | None] = {}  # the only shapes so far, or None once they have varied
 
-    def has_varied(self, use: str, batch: Any) -> bool:
-        if self._shapes.get(use, ()) is not None:
-            shapes = [list(leaf.shape) for _, leaf in leaves(batch) if isinstance(leaf, Tensor)]
-            self._shapes[use] = shapes if self._shapes.get(use, shapes) == shapes else None
-        return self._shapes[use] is None
+    def has_varied(self, use: str, batch: Any, unless_short: bool = False) -> bool | None:
+        """With `unless_short`, a batch that only has fewer rows does not count, and gives `None`."""
+        if use in self._shapes and self._shapes[use] is None:
+            return True
+        usual = self._shapes.setdefault(use, shapes := _shapes_of(batch))
+        if usual == shapes:
+            return False
+        if unless_short and usual and len(usual) == len(shapes) and all(map(_is_shorter, shapes, usual)):
+            return None
+        self._shapes[use] = None
+        return True
 
     def rank_state_dict(self) -> dict[str, Any]:
         return dict(self._shapes)
 
     def load_rank_state_dicts(self, states: list[Mapping[str, Any]]) -> None:
         self._shapes = dict(states[0]) if states else {}
+
+
+def _shapes_of(batch: Any) -> list[list[int]]:
+    if isinstance(batch, Tensor):
+        return [list(batch.shape)]
+    return [shape for child in (children_of(batch) or {}).values() for shape in _shapes_of(child)]
+
+
+def _is_shorter(shape: list[int], usual: list[int]) -> bool:
+    return shape[1:] == usual[1:] and shape[:1] <= usual[:1]
 
 
 def takes_context(function: Any, path: str) -> bool:

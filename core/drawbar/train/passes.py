@@ -81,7 +81,10 @@ class Passes:
 
     def run_loss(self, batch: MicroBatch, all_gather: AllGather | None) -> tuple[Tensor, LossResult]:
         context = self._job.progress.step, True, self._job.fetcher.source, all_gather
-        total, result = self._runner.run_loss(self.path, batch.data, batch.size, *context, term_weights=self._terms)
+        is_read = "on_batch_end" in self._job.hooks.reading_results
+        total, result = self._runner.run_loss(
+            self.path, batch.data, batch.size, *context, term_weights=self._terms, with_outputs=is_read
+        )
         if bool(result.terms) != self.has_terms:
             message = "must both return LossResult.from_terms and have term_weights(batch), or neither"
             raise ConfigError(message, self.path)

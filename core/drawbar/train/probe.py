@@ -96,7 +96,7 @@ class LossProbe:
         terms = None
         if weights_of := getattr(self._runner.losses[self._path], "term_weights", None):
             try:
-                with self._without_trace(seed):
+                with without_trace(self._runner, seed):
                     given = [weights_of(data) for data, _ in batches]
             except Exception as error:
                 raise ProbeFailed(repr(error)) from None
@@ -113,7 +113,7 @@ class LossProbe:
     def _run(self, data: Any, size: int, terms: Any, seed: int) -> tuple[float, float, Tensor, object, bytes]:
         runner, backend, failure = self._runner, self._runner.mesh.backend, None
         context = self._job.progress.step, self._training, self._job.fetcher.source, self._all_gather
-        with self._without_trace(seed), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+        with without_trace(self._runner, seed), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
             self._set_modes()
             before = self._generator_states()
             try:
@@ -169,16 +169,17 @@ class LossProbe:
         sums = [each.detach().float().sum() for each in tensors if each.numel() <= _MAX_COPIED]
         return to_bytes([each for each in values if isinstance(each, float)] + sums)
 
-    @contextmanager
-    def _without_trace(self, seed: int) -> Iterator[None]:
-        runner = self._runner
-        with runner.generators.seeded(seed), runner.buffers.preserved(), ExitStack() as undo:
-            for _, value in reachable(runner.roots):
-                _preserve(value, undo)
-            for parameter in self._parameters:
-                undo.callback(setattr, parameter, "grad", None)
-                parameter.grad = None
-            yield
+
+@contextmanager
+def without_trace(runner: ModelRunner, seed: int) -> Iterator[None]:
+    """Inside, the loss and its backward pass may run with that seed. Afterwards no parameter has a gradient."""
+    with runner.generators.seeded(seed), runner.buffers.preserved(), ExitStack() as undo:
+        for _, value in reachable(runner.roots):
+            _preserve(value, undo)
+        for parameter in runner.model.parameters():
+            undo.callback(setattr, parameter, "grad", None)
+            parameter.grad = None
+        yield
 
 
 class _Observer(TorchFunctionMode):

@@ -260,7 +260,7 @@ class Step:
                     "gave step.backward a `forward` that does not call the micro-batch's loss()", "update"
                 )
             if not objective.requires_grad:
-                _require_no_weight(result, selection, passes.path)
+                require_no_weight(result, selection, passes.path)
             factor = scale if batch.size else 0.0
             unreached = mesh.backend.backward(objective if factor is None else objective * factor)
             if ordered:
@@ -367,7 +367,7 @@ class Step:
         return norms[0], False, False
 
 
-def _require_no_weight(result: LossResult, selection: Selection, path: str) -> None:
+def require_no_weight(result: LossResult, selection: Selection, path: str) -> None:
     """A loss may return a constant only for a fully masked batch."""
     if any(map(number, [weight for _, weight in result.terms.values()] or [result.weight])):
         whose = f"the parameters of {list(selection.names)}" if selection.others else "the model's trainable parameters"

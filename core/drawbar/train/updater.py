@@ -14,6 +14,7 @@ from drawbar.base.protocols import LossScaler
 from drawbar.data.loader import Batch
 from drawbar.optim.container import Optimizers
 from drawbar.train import memory
+from drawbar.train.compiled_step import CompiledStep
 from drawbar.train.gradients import Gradients
 from drawbar.train.model_runner import MAIN_LOSS
 from drawbar.train.passes import StepData
@@ -44,6 +45,7 @@ class Updater:
             sparse=sparse_parameters(job.runner.model),
             refusals={},
         )
+        self._compiled = CompiledStep(self._setup, rule, scaler) if job.config.training.compile == "step" else None
         self.joins_micro_batches: bool = getattr(rule, "joins_micro_batches", False)
         self.check_losses: Callable[[], dict[str, Exception]] = dict
         """Called before the first step. It gives an error for each loss that may not be trained on."""
@@ -61,9 +63,11 @@ class Updater:
         if not self._has_begun:
             self._begin()
         optimizers.set_mode(training=True)
-        optimizers.zero_grad()
         try:
-            self._rule(Step(self._setup, self._data_of(batch), self._scaler.scale() if self._scaler else None, record))
+            if not (self._compiled and self._compiled.run(batch, record)):
+                optimizers.zero_grad()
+                scale = self._scaler.scale() if self._scaler else None
+                self._rule(Step(self._setup, self._data_of(batch), scale, record))
         except RuntimeError as error:
             if memory.is_out_of_memory(error):
                 raise memory.OutOfMemoryError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -56,7 +56,7 @@ class WeightedSum:
         results = self._results(model, batch, context)
         terms: dict[str, tuple[Tensor, Number]] = {}
         metrics: dict[str, tuple[Number, Number]] = {}
-        outputs: dict[str, Any] = {}
+        outputs: dict[str, Callable[[], Any]] = {}  # a term's may be lazy
         for name, result in results.items():
             parts = {f"{name}/{part}": term for part, term in result.terms.items()}
             for part, (total, weight) in (parts or {name: (result.total.reshape(()), result.weight)}).items():
@@ -65,10 +65,11 @@ class WeightedSum:
                     metrics[f"unweighted/{part}"] = total.detach(), weight
             for key, value in result.metrics.items():
                 metrics[f"{name}/{key}"] = value if isinstance(value, tuple) else (value, result.weight)
-            outputs |= {f"{name}/{key}": value for key, value in result.outputs.items()}
+            outputs |= {f"{name}/{key}": functools.partial(result.outputs.get, key) for key in result.outputs}
         if len(labelled := [result for result in results.values() if "targets" in result.outputs]) == 1:
-            outputs |= labelled[0].outputs  # so that metrics need no `term` option
-        return drawbar.LossResult.from_terms(terms, metrics=metrics, outputs=outputs)
+            # Also under their plain names, so that metrics need no `term` option.
+            outputs |= {key: functools.partial(labelled[0].outputs.get, key) for key in labelled[0].outputs}
+        return drawbar.LossResult.from_terms(terms, metrics=metrics, outputs=drawbar.LazyOutputs(**outputs))
 
     def _results(
         self, model: nn.Module, batch: Any, context: drawbar.LossContext | None

@@ -69,7 +69,8 @@ class Replay:
         path, context = loss if loss == MAIN_LOSS else f"losses.{loss}", (job.progress.step, True, job.fetcher.source)
         parameters = [each for each in self._loop.optimizers.parameters if each.requires_grad]
         with runner.generators.seeded(0), runner.buffers.preserved(), job.accumulator.separate(), torch.enable_grad():
-            total, result = runner.run_loss(path, job.fetcher.on_device(part), part.size, *context, probing=True)
+            data = job.fetcher.on_device(part)
+            total, result = runner.run_loss(path, data, part.size, *context, probing=True, with_outputs=True)
             if not total.requires_grad:
                 return detached(result), [torch.zeros_like(each) for each in parameters]
             return detached(result), list(torch.autograd.grad(total, parameters, materialize_grads=True))

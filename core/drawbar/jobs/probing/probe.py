@@ -163,7 +163,8 @@ class Probe:
         data = tree.to_device(tree.copied(batch.data), runner.mesh.device)
         with recording_inputs(runner.model, inputs):
             context = step, training, source.name, lambda rows: rows
-            result = detached(runner.run_loss(path, data, batch.size, *context, probing=True)[1])
+            is_read = bool(self.metrics) and not training
+            result = detached(runner.run_loss(path, data, batch.size, *context, probing=True, with_outputs=is_read)[1])
         sums.add_result("", result, metrics=not training)
         values = sums.compute(lambda own: [own])
         for name, metric in () if training else self.metrics.items():

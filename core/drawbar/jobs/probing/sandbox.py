@@ -66,6 +66,7 @@ class Sandbox:
             warnings.simplefilter("ignore")
             if "torch._dynamo" in sys.modules:  # another batch size would change the graphs that training compiles
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self.runner.embeddings_preserved())
             self._state.seed_generators()
             try:
                 yield self._numbers.keys() - self._state.set_numbers(self._numbers)
