@@ -18,6 +18,8 @@ from benchmarks.measuring import Bench, cpu_time
 
 TOPICS = [
     "step",
+    "compiled_step",
+    "fine_tuning",
     "peers",
     "hooks",
     "transformer",
@@ -25,6 +27,7 @@ TOPICS = [
     "micro_batches",
     "saving",
     "startup",
+    "busy_machine",
     "flatness",
     "shards",
     "tokens",
@@ -37,6 +40,7 @@ def measure(topic: str, bench: Bench, markdown: bool) -> None:
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     shown = sys.stdout
+    os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
     os.environ["XDG_CACHE_HOME"] = str(bench.folder / ".cache")
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere), bench.attempt(topic):
         for row in importlib.import_module(f"benchmarks.{topic}").rows(bench):
@@ -71,7 +75,9 @@ def main() -> None:
     parser.add_argument("--markdown", action="store_true", help="print the table for the docs")
     parser.add_argument("--rounds", type=int, metavar="N", help="in place of each topic's own number")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine: count CPU time")
-    parser.add_argument("--limit", type=float, default=900, metavar="S", help="seconds after which a topic is given up")
+    parser.add_argument(
+        "--limit", type=float, default=3600, metavar="S", help="seconds after which a topic is given up"
+    )
     parser.add_argument("--tiny", action="store_true", help="only show that it runs; the results mean nothing")
     options = parser.parse_args()
     if unknown := [topic for topic in options.topics if topic not in TOPICS]:
@@ -80,7 +86,7 @@ def main() -> None:
         parser.error("--rounds must be 1 or more")
     print(table.heading(options.markdown), flush=True)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the running topic ends too
-    os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    os.environ |= {"OMP_NUM_THREADS": "1"}
     importlib.import_module("torch._dynamo")  # once for all topics: any optimizer imports it
     if failed := [topic for topic in options.topics or TOPICS if not measure_in_subprocess(topic, options)]:
         sys.exit(f"Not measured in full: {', '.join(failed)}")

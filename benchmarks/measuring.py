@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import gc
+import multiprocessing
 import resource
 import statistics
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +25,16 @@ def cpu_time() -> float:
     """Of this process, and of its children that have ended."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def peak_resident() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def in_new_process(work: Callable[..., T], *arguments: object) -> T:
+    """So that each contender has its own peak of memory, and only one holds any at a time."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(work, *arguments).result()
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,10 @@ class Bench:
     """Only show that it runs: the figures mean nothing."""
     rounds: int | None = None
     clock: Callable[[], float] = time.perf_counter
+    device: str = "cpu"
+    """Only the topics of benchmarks/gpu.py take another."""
+    offline: bool = False
+    """Use random weights in place of pretrained ones, and leave TRL out if it is not installed."""
     failures: list[str] = field(default_factory=list)
 
     def size(self, full: T, tiny: T) -> T:

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import multiprocessing
-import resource
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import mean, median
-from typing import TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -22,9 +17,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import drawbar
 from benchmarks import tasks
-from benchmarks.measuring import Bench, Row
-
-T = TypeVar("T")
+from benchmarks.measuring import Bench, Row, in_new_process, peak_resident
 
 SAVES = 3
 QUIET_STEPS = 2  # before each save, with no write under way
@@ -50,10 +43,6 @@ def state_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Te
     return state
 
 
-def peak_resident() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 class Measured(BaseException):
     """Leaves a run without one more save."""
 
@@ -61,8 +50,9 @@ class Measured(BaseException):
 class Saves:
     """Asks for saves. Training is held up from the end of such a step to the start of the next."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.clock = clock
+    def __init__(self, clock: Callable[[], float], delay: int) -> None:
+        """`delay` are further steps before the first save."""
+        self.clock, self.delay = clock, delay
         self.held: list[float] = []
         self.quiet_steps: list[float] = []
         self.steps_beside_write: list[float] = []
@@ -78,7 +68,7 @@ class Saves:
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
-        if run.step > 1:  # the first allocates
+        if run.step > 1 + self.delay:  # the first allocates
             steps = self.steps_beside_write if self.committed < self.asked else self.quiet_steps
             steps.append(self.clock() - self.started)
         if self.committed == SAVES:
@@ -96,8 +86,8 @@ class Saves:
         self.committed += 1
 
 
-def with_drawbar(bench: Bench, frozen: bool = False, wide: bool = False) -> Saves:
-    model, saves, never = network(bench, frozen, wide), Saves(bench.clock), 10**9
+def with_drawbar(bench: Bench, frozen: bool = False, wide: bool = False, delay: int = 0) -> Saves:
+    model, saves, never = network(bench, frozen, wide), Saves(bench.clock, delay), 10**9
     source = drawbar.TensorSource(torch.randn(64, model[0].in_features))
     training = {"checkpoint_every_n": never, "checkpoint_max_to_keep": 1}
     with contextlib.suppress(Measured):
@@ -136,15 +126,10 @@ def with_torch_save(bench: Bench) -> float:
         return bench.timed(partial(torch.save, trained_state(bench), f"{folder}/state.pt"))()
 
 
-def in_new_process(work: Callable[..., T], *arguments: object) -> T:
-    """So that each contender has its own peak of memory, and only one holds any at a time."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(work, *arguments).result()
-
-
 def rows(bench: Bench) -> Iterator[Row]:
     contenders = {
         "trained": with_drawbar,
+        "later": partial(with_drawbar, delay=7),
         "copying it into kept buffers": by_copying,
         "frozen": partial(with_drawbar, frozen=True),
         "torch's async save": with_async_save,
@@ -153,11 +138,14 @@ def rows(bench: Bench) -> Iterator[Row]:
     turns = {name: partial(in_new_process, contender, bench) for name, contender in contenders.items()}
     seconds = bench.take_turns(turns, rounds=3, warm_up=0)
     runs, frozen_runs = seconds.pop("trained"), seconds.pop("frozen")
-    copying = seconds["copying it into kept buffers"]
+    later, copying = seconds.pop("later"), seconds["copying it into kept buffers"]
     held, frozen_held = ([mean(run.held[1:]) for run in each] for each in (runs, frozen_runs))
     for name, theirs in seconds.items():
         yield Row(f"held up by saving 1 GiB / {name}", held, theirs, "s")
-    yield Row("held up by a run's first save / that copy", [run.held[0] for run in runs], copying, "s")
+    for step, each in ((10, later), (3, runs)):
+        yield Row(
+            f"held up by a run's first save, at step {step} / that copy", [run.held[0] for run in each], copying, "s"
+        )
     # The allocator hands wide gradients back to the system. Narrow ones fragment its heap, with or without saves.
     wide = in_new_process(partial(with_drawbar, wide=True), bench)
     yield Row("peak memory that saving adds / the state", [wide.added_bytes], [wide.state_bytes], "B")

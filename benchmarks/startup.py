@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -71,15 +71,21 @@ def listing(bench: Bench) -> Iterator[Row]:
         yield Row(f"{name} / import torch", seconds[name], seconds["torch"], "s")
 
 
-def first_step(bench: Bench) -> Iterator[Row]:
+def to_first_step(bench: Bench) -> Callable[..., None]:
+    """A function that runs masked_regression until then, with further overrides and environment variables."""
     example = shutil.copytree(ROOT / "examples/masked_regression", bench.folder / "example")
     (example / "leaving.py").write_text(CALLBACK)
 
-    def with_drawbar() -> None:
+    def with_drawbar(*overrides: str, **environment: str) -> None:
         save_dir = tempfile.mkdtemp(dir=bench.folder)
-        overrides = f"training.save_dir={save_dir}", "training.device=cpu", "callbacks.leave.use=leaving:Leave"
-        run(DRAWBAR, "run", str(example / "masked_regression.yaml"), *overrides, expected=["stepped"])
+        overrides += f"training.save_dir={save_dir}", "training.device=cpu", "callbacks.leave.use=leaving:Leave"
+        run(DRAWBAR, "run", str(example / "masked_regression.yaml"), *overrides, expected=["stepped"], **environment)
 
+    return with_drawbar
+
+
+def first_step(bench: Bench) -> Iterator[Row]:
+    with_drawbar = to_first_step(bench)
     plain = partial(run, sys.executable, "-c", PLAIN_SCRIPT, expected=["stepped"])
     seconds = bench.take_turns({"Drawbar": bench.timed(with_drawbar), "plain": bench.timed(plain)}, rounds=5)
     yield Row("command to first step / a plain torch script", *seconds.values(), "s")

@@ -162,6 +162,18 @@ def masked_regression(bench: Bench, masked: bool = True) -> Task:
     return Task(recipe.mlp, recipe.masked_mse, mean_loss, data, 32, *bench.size((200, 1000), (2, 10)))
 
 
+def six_layers(bench: Bench) -> Task:
+    """The same task, with six layers of width 128 and layer norm."""
+
+    def build() -> nn.Module:
+        blocks = [(nn.Linear(inputs, 128), nn.LayerNorm(128), nn.GELU()) for inputs in [4] + [128] * 5]
+        return nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(128, 2))
+
+    task = masked_regression(bench)
+    task.build = build
+    return task
+
+
 def language_model(bench: Bench, batch_size: int, steps: int) -> Task:
     """The transformer of examples/byte_lm with 4 layers of width 256, on 128 bytes of its prose a sample."""
     recipe = recipe_of("byte_lm")

@@ -18,6 +18,15 @@ _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "
 _ARCHITECTURES = {
     "gpt2": {**_SIZES, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "llama": {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 1},
+    "gemma2": {
+        **_SIZES,
+        "intermediate_size": 48,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "final_logit_softcapping": 0.9,
+    },
+    "cohere": {**_SIZES, "intermediate_size": 48, "logit_scale": 0.3},
+    "granite": {**_SIZES, "intermediate_size": 48, "logits_scaling": 3.0},
     "mixtral": {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 1, "num_local_experts": 4},
     "jetmoe": {
         "hidden_size": 32,
@@ -58,6 +67,11 @@ def completions(count, seed=0):
     """Of very uneven lengths, so that a mean of means is far from the mean over tokens."""
     pairs = zip(sentences(count, seed, 4), sentences(count, seed + 1, 20), strict=True)
     return [{"prompt": f"{prompt}:", "completion": f" {completion}"} for prompt, completion in pairs]
+
+
+def preferences(count):
+    pairs = zip(completions(count), completions(count, seed=5), strict=True)
+    return [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": bad["completion"]} for row, bad in pairs]
 
 
 def reviews(count, seed=0):

@@ -18,6 +18,7 @@ from benchmarks.__main__ import TOPICS
 from benchmarks.measuring import Bench, Row
 
 NEEDS = {"peers": ["accelerate", "ignite", "lightning", "transformers"], "shards": ["webdataset"]}
+NEEDS["fine_tuning"] = ["trl"]
 
 
 def run(*arguments):

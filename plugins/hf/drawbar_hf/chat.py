@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -80,8 +80,8 @@ class Chat:
     def _start_of_turn(self, index: int, text: str) -> int:
         prompt = self._render(index, add_generation_prompt=True)[0]
         prompt = self._own_opening(index, prompt) or prompt
-        start = _common_length(prompt, text)
-        if start < len(prompt) and start < _common_length(prompt, self._render(index)[0]):
+        start = common_length(prompt, text)
+        if start < len(prompt) and start < common_length(prompt, self._render(index)[0]):
             raise self._row.error(
                 f"the chat template rewrites what comes before message {index + 1} once that is added, so the "
                 "assistant's turn cannot be found. Give the tokenizer a chat_template with {% generation %} tags."
@@ -145,7 +145,7 @@ class Chat:
         return self._row.valid_text(text), spans[0] if spans else []
 
 
-def _common_length(one: str, other: str) -> int:
-    if other.startswith(one):
+def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    if other[: len(one)] == one:
         return len(one)
     return next((place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))

@@ -32,6 +32,10 @@ class TextEncoder:
     chat_options: Mapping[str, Any]
 
     def __call__(self, rows: Iterable[Row], tokenizer: Any, warnings: RowWarnings) -> Iterator[Document]:
+        for row, document in self.whole(rows, tokenizer):
+            yield from self.fit_to_length(document, row, warnings)
+
+    def whole(self, rows: Iterable[Row], tokenizer: Any) -> Iterator[tuple[Row, Document]]:
         passages = (passage for row in rows for passage in self._passages(row, tokenizer))
         for passage, tokens, offsets in _tokenized(passages, tokenizer):
             starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
@@ -40,7 +44,7 @@ class TextEncoder:
                 mask |= (ends > start) & ((starts < end) | (ends == end))
             if not passage.templated and passage.text:
                 tokens, mask = _with_eos(tokens, mask, tokenizer.eos_token_id)
-            yield from self._fit_to_length(Document(passage.row.number, tokens, mask), passage.row, warnings)
+            yield passage.row, Document(passage.row.number, tokens, mask)
 
     def _passages(self, row: Row, tokenizer: Any) -> Iterable[Passage]:
         parsed = parse_row(row, bool(tokenizer.chat_template), needs_answer=True)
@@ -49,7 +53,7 @@ class TextEncoder:
         text = parsed.prompt + parsed.text
         return [Passage(row, text, [(len(parsed.prompt), len(text))], False)]
 
-    def _fit_to_length(self, document: Document, row: Row, warnings: RowWarnings) -> Iterator[Document]:
+    def fit_to_length(self, document: Document, row: Row, warnings: RowWarnings) -> Iterator[Document]:
         length, most, starts = len(document.tokens), self.max_length, range(1)
         # Nothing comes before the first token, so it cannot be a target.
         if not document.mask[1:].any():

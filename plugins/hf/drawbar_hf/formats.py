@@ -18,8 +18,8 @@ _FORMATS = {
     "conversations": ("conversations",),
     "instruction": ("instruction", "output"),
 }
-_CONTEXT = ("system", "instruction", "input", "context", "history")
-FIELDS = [*(name for names in _FORMATS.values() for name in names), *_CONTEXT, "tools", "functions"]
+CONTEXT = ("system", "instruction", "input", "context", "history")
+FIELDS = [*(name for names in _FORMATS.values() for name in names), *CONTEXT, "tools", "functions"]
 
 _ROLES = ("system", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {
@@ -49,22 +49,33 @@ def parse_row(row: Row, has_template: bool, needs_answer: bool) -> Completion | 
     format = _format_of(row, needs_answer)
     if format == "text":
         if needs_answer and "text" not in row.columns and row.get("instruction"):
-            _check_included(row, row.text("text"), ["instruction", "input", "output"])
+            check_included(row, row.text("text"), ["instruction", "input", "output"])
         return Completion("", row.text("text")) if needs_answer else Completion(row.text("text"), "")
     if format == "instruction":
         return _alpaca(row, has_template, needs_answer)
     if format == "prompt" and not isinstance(row.require("prompt"), list):
         prompt = row.text("prompt")
-        _check_included(row, prompt, [*_CONTEXT, "tools", "functions"])
+        check_included(row, prompt, [*CONTEXT, "tools", "functions"])
         return Completion(prompt, row.text("completion") if needs_answer else "")
-    messages = _messages(row, format)
+    messages = messages_in(row, format)
     context = len(messages) if format == "prompt" else 0
     if format == "prompt" and needs_answer:
         answer = row.require("completion")
         messages += (
-            [{"role": "assistant", "content": answer}] if isinstance(answer, str) else _messages(row, "completion")
+            [{"role": "assistant", "content": answer}] if isinstance(answer, str) else messages_in(row, "completion")
         )
-    return _conversation(row, messages, context, _CONTEXT)
+    return _conversation(row, messages, context, CONTEXT)
+
+
+def answer_of(row: Row, has_template: bool) -> str | None:
+    """What `parse_row` leaves out of a prompt, if the row has it."""
+    format = _format_of(row, needs_answer=False)
+    needed = {"prompt": "completion", "instruction": "output"}.get(format, format)
+    if format == "text" or row.get(needed) is None:
+        return None
+    if isinstance(parsed := parse_row(row, has_template, needs_answer=True), Completion):
+        return parsed.text
+    return str(with_text(last)["content"]) if (last := parsed.messages[-1])["role"] == "assistant" else None
 
 
 def _format_of(row: Row, needs_answer: bool) -> str:
@@ -82,7 +93,7 @@ def _alpaca(row: Row, has_template: bool, needs_answer: bool) -> Completion | Co
     instruction, answer = row.text("instruction"), row.text("output") if needs_answer else ""
     inputs = [row.text(name) for name in ("input", "context") if row.get(name) not in (None, "")]
     if not has_template:
-        _check_included(row, instruction, ["system", "history", "tools", "functions"])
+        check_included(row, instruction, ["system", "history", "tools", "functions"])
         sections = [f"### Instruction:\n{instruction}", *(f"### Input:\n{text}" for text in inputs), "### Response:\n"]
         return Completion("\n\n".join(sections), answer)
     history = row.parsed(row.get("history") or [], "'history'")
@@ -99,7 +110,7 @@ def _conversation(row: Row, messages: list[Message], context: int, unread: Seque
         messages = [{"role": "system", "content": row.text("system")}, *messages]
         context += 1
     contents = "\n".join(str(with_text(message)["content"]) for message in messages)
-    _check_included(row, contents, unread)
+    check_included(row, contents, unread)
     tools = row.parsed(row.get("tools") or None, "'tools'")
     functions = row.parsed(row.get("functions") or [], "'functions'")
     tools = [*([tools] if isinstance(tools, Mapping) else tools or []), *map(_as_tool, functions)]
@@ -111,7 +122,7 @@ def _conversation(row: Row, messages: list[Message], context: int, unread: Seque
     return Conversation(messages, targets, tools or None)
 
 
-def _check_included(row: Row, text: str, names: Sequence[str]) -> None:
+def check_included(row: Row, text: str, names: Sequence[str]) -> None:
     """A field that published formats put into the prompt must not be dropped unnoticed."""
     for name in names:
         value = row.get(name)
@@ -133,7 +144,7 @@ def _as_tool(function: Any) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _messages(row: Row, name: str) -> list[Message]:
+def messages_in(row: Row, name: str) -> list[Message]:
     given, column = row.require(name), row.columns.get(name, name)
     if isinstance(given, str) and given.lstrip().startswith("["):
         given = row.parsed(given, f"'{column}'")

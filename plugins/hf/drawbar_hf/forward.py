@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import drawbar
+from drawbar_hf.grouping import WHOLE, Group, groups_for
+from drawbar_hf.head import Head, head_of, selects_tokens
 from drawbar_hf.models import base_of
+from drawbar_hf.sources import IGNORED
 
 _INPUTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
+
+
+class Call(NamedTuple):
+    """One call of the model, on some of a batch's rows."""
+
+    inputs: dict[str, Tensor]
+    wanted: Tensor
+    output: Any
+
+
+class Prediction(NamedTuple):
+    head: Head
+    hidden: Tensor
+    """What the head turns into logits: a row for each wanted place, in the batch's order."""
+    calls: list[Call]
 
 
 def inputs_of(batch: Any) -> dict[str, Tensor]:
@@ -23,23 +40,50 @@ def inputs_of(batch: Any) -> dict[str, Tensor]:
     return {name: batch[name] for name in _INPUTS if name in batch}
 
 
+def labels_of(batch: Any, source: str, dimensions: int) -> Tensor:
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.dim() != dimensions:
+        raise drawbar.DataError(f"the loss needs a batch with `labels`, such as the source {source} gives")
+    return labels
+
+
+def next_tokens(labels: Tensor) -> Tensor:
+    return pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def predict(model: Any, inputs: Mapping[str, Tensor], wanted: Tensor) -> Prediction:
+    """Run all of the model but its head, on as little padding as pays."""
+    is_traced = torch.compiler.is_compiling()
+    head = Head() if is_traced else head_of(model, wanted.device)
+    groups = [WHOLE] if is_traced else groups_for(model, inputs, wanted)
+    calls, parts = [], []
+    for group in groups:
+        own_inputs, own_wanted = {name: group.of(each) for name, each in inputs.items()}, group.of(wanted)
+        if head.layer is None:
+            part, output = predict_tokens(model, own_inputs, own_wanted)
+        else:
+            with head.bypassed() as taken:
+                output = predict_tokens(model, own_inputs, own_wanted)[1]
+            (part,) = taken
+        calls.append(Call(own_inputs, own_wanted, output))
+        parts.append(part)
+    return Prediction(head, parts[0] if len(parts) == 1 else torch.cat(parts)[_batch_order(groups, wanted)], calls)
+
+
 def predict_tokens(model: Any, inputs: Mapping[str, Tensor], wanted: Tensor) -> tuple[Tensor, Any]:
     """The logits at the `wanted` places, one a row, and the model's whole output."""
     base = base_of(model)
-    kind: Any = type(base)
     if "attention_mask" not in inputs and "flash" in str(base.config._attn_implementation):
         # These kernels find packed documents only in a batch of one row.
         inputs, wanted = {name: values.reshape(1, -1) for name, values in inputs.items()}, wanted.reshape(1, -1)
     # With a cache, too, packed documents would see each other.
-    if not torch.compiler.is_compiling() and _skips_logits(kind):
+    if not torch.compiler.is_compiling() and selects_tokens(base):
         output = model(**inputs, use_cache=False, logits_to_keep=wanted)
         return output.logits, output
     output = model(**inputs, use_cache=False)
     return output.logits[wanted], output
 
 
-@functools.cache
-def _skips_logits(kind: Any) -> bool:
-    """Whether a mask can spare the model the logits of prompts and padding. Older code takes only a count."""
-    forward = inspect.unwrap(kind.forward)
-    return "logits_to_keep" in inspect.signature(forward).parameters and "slice_logits_to_keep" in forward.__globals__
+def _batch_order(groups: list[Group], wanted: Tensor) -> Tensor:
+    places = torch.arange(wanted.numel(), device=wanted.device).view_as(wanted)
+    return torch.cat([group.of(places)[group.of(wanted)] for group in groups]).argsort()

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 import drawbar
 from drawbar_hf import auxiliary
-from drawbar_hf.forward import inputs_of, predict_tokens
+from drawbar_hf.forward import Call, Prediction, inputs_of, labels_of, next_tokens, predict
 from drawbar_hf.matching import ChecksSources
 from drawbar_hf.models import base_of
+from drawbar_hf.scoring import score
 from drawbar_hf.sources import IGNORED, ClassSource, TextSource
 
 
@@ -40,21 +41,24 @@ class NextTokenLoss(ChecksSources):
         self.couples_samples = self.balance_over == "batch" and bool(auxiliary.balance_coefficient(model))
 
     def __call__(self, model: Any, batch: Any, context: drawbar.LossContext | None = None) -> drawbar.LossResult:
-        inputs, following = inputs_of(batch), functional.pad(_labels(batch, "hf_text", 2)[:, 1:], (0, 1), value=IGNORED)
-        wanted = following != IGNORED
-        logits, output = predict_tokens(model, inputs, wanted)
-        result = _scored(logits, following[wanted])
-        total = result.total
-        if coefficient := auxiliary.z_loss_coefficient(model):
-            total = total + coefficient * auxiliary.z_loss(logits).sum()
-        if (coefficient := auxiliary.balance_coefficient(model)) and getattr(output, "router_logits", None):
-            routing = auxiliary.routing_by_row(model, output.router_logits, inputs, wanted)
-            if self.balance_over == "row":
-                balance = (auxiliary.balance(routing) * auxiliary.targets_by_row(inputs, wanted)).sum()
-            else:
-                balance = auxiliary.batch_balance(routing, context.all_gather if context else None) * result.weight
-            total = total + coefficient * balance
-        return dataclasses.replace(result, total=total)
+        inputs, following = inputs_of(batch), next_tokens(labels_of(batch, "hf_text", 2))
+        prediction, targets = predict(model, inputs, wanted := following != IGNORED), following[wanted]
+        z_coefficient, weight = auxiliary.z_loss_coefficient(model), wanted.sum()
+        total, correct = score(prediction.head, prediction.hidden, targets, summed=True, z_coefficient=z_coefficient)
+        coefficient = auxiliary.balance_coefficient(model)
+        if coefficient and getattr(prediction.calls[0].output, "router_logits", None):
+            total = total + coefficient * self._balance(model, prediction.calls, weight, context)
+        outputs = drawbar.LazyOutputs(logits=lambda: _logits(prediction), targets=lambda: targets)
+        return drawbar.LossResult(total=total, weight=weight, metrics={"accuracy": correct.sum()}, outputs=outputs)
+
+    def _balance(self, model: Any, calls: list[Call], weight: Tensor, context: drawbar.LossContext | None) -> Tensor:
+        routing = torch.cat(
+            [auxiliary.routing_by_row(model, c.output.router_logits, c.inputs, c.wanted) for c in calls]
+        )
+        if self.balance_over == "batch":
+            return auxiliary.batch_balance(routing, context.all_gather if context else None) * weight
+        targets = torch.cat([auxiliary.targets_by_row(call.inputs, call.wanted) for call in calls])
+        return (auxiliary.balance(routing) * targets).sum()
 
     def _check_model(self, run: drawbar.Run) -> None:
         training = run.config.training
@@ -84,8 +88,14 @@ class ClassificationLoss(ChecksSources):
     _reads = ClassSource
 
     def __call__(self, model: Any, batch: Any) -> drawbar.LossResult:
-        inputs, labels = inputs_of(batch), _labels(batch, "hf_classes, with its option `labels`,", 1)
-        return _scored(model(**inputs).logits, labels)
+        inputs, labels = inputs_of(batch), labels_of(batch, "hf_classes, with its option `labels`,", 1)
+        logits = model(**inputs).logits
+        return drawbar.LossResult(
+            total=functional.cross_entropy(auxiliary.widened(logits), labels, reduction="sum"),
+            weight=(labels != IGNORED).sum(),
+            metrics={"accuracy": (logits.detach().argmax(-1) == labels).sum()},
+            outputs={"logits": logits, "targets": labels},
+        )
 
     def _check_model(self, run: drawbar.Run) -> None:
         if (problem := auxiliary.setting(run.model, "problem_type")) not in (None, "single_label_classification"):
@@ -93,17 +103,10 @@ class ClassificationLoss(ChecksSources):
             raise drawbar.ConfigError(f"is made for {problem}, and does not choose one class. {advice}", "model")
 
 
-def _labels(batch: Any, source: str, dimensions: int) -> Tensor:
-    labels = batch.get("labels")
-    if not isinstance(labels, Tensor) or labels.dim() != dimensions:
-        raise drawbar.DataError(f"the loss needs a batch with `labels`, such as the source {source} gives")
-    return labels
-
-
-def _scored(logits: Tensor, targets: Tensor) -> drawbar.LossResult:
-    return drawbar.LossResult(
-        total=functional.cross_entropy(auxiliary.widened(logits), targets, reduction="sum"),
-        weight=(targets != IGNORED).sum(),
-        metrics={"accuracy": (logits.detach().argmax(-1) == targets).sum()},
-        outputs={"logits": logits, "targets": targets},
-    )
+def _logits(prediction: Prediction) -> Tensor:
+    """A head with dropout must not draw more noise because a hook looks on."""
+    head, hidden, _ = prediction
+    if head.layer is None:
+        return hidden
+    with torch.random.fork_rng([hidden.device] if hidden.is_cuda else []):
+        return head.logits(hidden)

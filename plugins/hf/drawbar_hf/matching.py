@@ -11,6 +11,7 @@ from torch import Tensor
 import drawbar
 from drawbar_hf.forward import predict_tokens
 from drawbar_hf.models import base_of
+from drawbar_hf.preferences import PreferenceSource
 from drawbar_hf.sources import ClassSource, TextSource, TokenSource
 from drawbar_hf.tokenizer import digest_of
 
@@ -41,7 +42,9 @@ class ChecksSources:
                 message = "differs from the model's in its tokens or its chat template. Give model.tokenizer the same."
                 raise drawbar.ConfigError(message, f"{key}.tokenizer")
             _check_sizes(base_of(run.model), source, key)
-        if texts := {key: source for key, source in sources.items() if isinstance(source, TextSource)}:
+        if texts := {
+            key: source for key, source in sources.items() if isinstance(source, TextSource | PreferenceSource)
+        }:
             _check_attention(run, packed=[key for key, source in texts.items() if source.packed])
         self._check_model(run)
         self._checked = True

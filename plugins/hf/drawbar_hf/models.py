@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import attrs
+import torch
 import transformers
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -96,10 +97,13 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def is_fully_sharded(model: nn.Module) -> bool:
+    """Whether calling it gathers weights under `fsdp`."""
+    return any(type(module).__name__.startswith("FSDP") for module in model.modules())
+
+
 def is_sharded(model: nn.Module) -> bool:
-    return any(type(module).__name__.startswith("FSDP") for module in model.modules()) or any(
-        hasattr(parameter, "device_mesh") for parameter in model.parameters()
-    )
+    return is_fully_sharded(model) or any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
 
 
 def tokenizer_of(model: Any) -> Any:
@@ -113,6 +117,21 @@ def end_tokens(model: Any, tokenizer: Any) -> Any:
     own = model.generation_config.eos_token_id
     listed = [] if own is None else [own] if isinstance(own, int) else own
     return own if tokenizer.eos_token_id in (None, *listed) else [*listed, tokenizer.eos_token_id]
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """For a pass without gradients inside a training pass. It leaves no trace."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.clear_autocast_cache()  # weights that were cast without a graph
+        for module in training:
+            module.training = True
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import drawbar
-from drawbar_hf.corpus import Corpus
+from drawbar_hf.corpus import Corpus, Document
 from drawbar_hf.encoding import ClassEncoder, PromptEncoder, TextEncoder, TooLong
 from drawbar_hf.formats import FIELDS
 from drawbar_hf.labels import Labels, class_names
@@ -78,17 +78,11 @@ class TextSource(TokenSource):
     ) -> None:
         rows = Rows(path, dataset, columns, read_options, FIELDS)
         loaded, self.packed = load_tokenizer(tokenizer), pack
-        encoder = TextEncoder(_length(max_length, loaded), too_long, dict(chat_options or {}))
+        encoder = TextEncoder(length_limit(max_length, loaded), too_long, dict(chat_options or {}))
         super().__init__(Corpus(rows, loaded, encoder, cache_dir, encoder.max_length if pack else None), loaded)
 
     def __getitem__(self, index: int) -> Sample:
-        documents = self.corpus[index]
-        tokens = _joined([document.tokens for document in documents])
-        positions = _joined([np.arange(len(document.tokens)) for document in documents])
-        # A document's first token is no target: the one before it belongs to another.
-        targets = _joined([document.mask for document in documents]).bool() & (positions > 0)
-        sample = {"input_ids": tokens, "labels": torch.where(targets, tokens, IGNORED)}
-        return sample | {"position_ids": positions} if self.packed else sample
+        return text_sample(self.corpus[index], self.packed)
 
     def sample_key(self, index: int) -> str:
         return "+".join(str(document.row) for document in self.corpus[index])
@@ -162,7 +156,7 @@ class ClassSource(TokenSource):
             load_tokenizer(tokenizer),
         )
         self._has_types = "token_type_ids" in loaded.model_input_names
-        encoder = ClassEncoder(_length(max_length, loaded), self.labels)
+        encoder = ClassEncoder(length_limit(max_length, loaded), self.labels)
         super().__init__(Corpus(rows, loaded, encoder, cache_dir), loaded)
 
     def __getitem__(self, index: int) -> Sample:
@@ -181,7 +175,16 @@ class ClassSource(TokenSource):
         return batch
 
 
-def _length(max_length: int | None, tokenizer: Any) -> int:
+def text_sample(documents: Sequence[Document], with_positions: bool = False) -> Sample:
+    tokens = _joined([document.tokens for document in documents])
+    positions = _joined([np.arange(len(document.tokens)) for document in documents])
+    # A document's first token is no target: the one before it belongs to another.
+    targets = _joined([document.mask for document in documents]).bool() & (positions > 0)
+    sample = {"input_ids": tokens, "labels": torch.where(targets, tokens, IGNORED)}
+    return sample | {"position_ids": positions} if with_positions else sample
+
+
+def length_limit(max_length: int | None, tokenizer: Any) -> int:
     if max_length is None:
         return int(min(_DEFAULT_LENGTH, tokenizer.model_max_length))
     if max_length < (least := 2 + tokenizer.num_special_tokens_to_add(pair=True)):

@@ -26,3 +26,11 @@ def gpt2(folder_of):
 @pytest.fixture
 def words():
     return tiny_transformers.tokenizer()
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """So that a tiny model's batches are cut up as a real one's are."""
+    monkeypatch.setattr("drawbar_hf.scoring._CHUNK_ON_CPU", 0)
+    monkeypatch.setattr("drawbar_hf.scoring._FEWEST_TOKENS", 16)
+    monkeypatch.setattr("drawbar_hf.grouping._CALL_ON_CPU", (4, 0))

@@ -23,8 +23,8 @@ def test_no_component_is_left_out():
     assert_offers_only(
         "drawbar-hf",
         models=["hf_causal_lm", "hf_classifier"],
-        losses=["hf_next_token", "hf_classification"],
-        sources=["hf_text", "hf_prompts", "hf_classes"],
+        losses=["hf_next_token", "hf_dpo", "hf_classification"],
+        sources=["hf_text", "hf_preferences", "hf_prompts", "hf_classes"],
         commands=["hf"],
     )
 
