@@ -24,6 +24,7 @@ TOPICS = [
     "hooks",
     "transformer",
     "ranks",
+    "tensor_parallel",
     "micro_batches",
     "saving",
     "startup",

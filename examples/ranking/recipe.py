@@ -31,6 +31,20 @@ class MaskBlock(nn.Module):
         return self.hidden(features * (1 + self.mask(features)))
 
 
+class Crosses(nn.Module):
+    """Looks up each pair of neighbouring features, in coarse steps, in a hashed table: as ids are in a click log."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.table = nn.EmbeddingBag(rows, width)
+        nn.init.normal_(self.table.weight, std=0.01)
+
+    def forward(self, features: Tensor) -> Tensor:
+        steps = features.round().long() + 8
+        pairs = torch.arange(features.shape[1] - 1, device=features.device) * 256 + steps[:, :-1] * 16 + steps[:, 1:]
+        return self.table(pairs * 2_654_435_761 % self.table.num_embeddings)
+
+
 class Ranker(nn.Module):
     def __init__(
         self,
@@ -40,6 +54,7 @@ class Ranker(nn.Module):
         blocks: int = 2,
         width: int = 128,
         dropout: float = 0.5,
+        table_rows: int = 0,
     ) -> None:
         super().__init__()
         self.clean_up = CleanUp(features)
@@ -48,11 +63,13 @@ class Ranker(nn.Module):
         self.towers = nn.ModuleDict(
             {task: nn.Sequential(nn.Linear(blocks * width, 16), nn.ReLU(), nn.Linear(16, 1)) for task in tasks}
         )
+        self.crosses = Crosses(table_rows, features) if table_rows else None
         self.register_buffer("recalibration", torch.tensor(math.log(negatives_kept)))
 
     def forward(self, raw: Tensor) -> Tensor:
         """Logits, a column for each task."""
-        features = self.dropout(self.clean_up(raw))
+        features = self.clean_up(raw)
+        features = self.dropout(features if self.crosses is None else features + self.crosses(features))
         shared = self.dropout(torch.cat([block(features) for block in self.backbone], dim=1))
         logits = torch.cat([tower(shared) for tower in self.towers.values()], dim=1)
         # Training saw only a share of the negatives, which inflates the odds by its inverse. Elsewhere, undo that.

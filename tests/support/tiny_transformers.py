@@ -25,6 +25,7 @@ _ARCHITECTURES = {
         "head_dim": 16,
         "final_logit_softcapping": 0.9,
     },
+    "qwen3": {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8},
     "cohere": {**_SIZES, "intermediate_size": 48, "logit_scale": 0.3},
     "granite": {**_SIZES, "intermediate_size": 48, "logits_scaling": 3.0},
     "mixtral": {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 1, "num_local_experts": 4},

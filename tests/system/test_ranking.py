@@ -47,7 +47,7 @@ def side_by_side(table, names):
 def test_train_watch_score_and_export_on_a_bucket(bucket, monkeypatch):
     save_dir = f"{bucket}/run"
     Path("examples").symlink_to(ROOT / "examples")
-    prepare, watch, train, infer, export = (words[1:] for words in manual.commands(README))
+    prepare, watch, train, infer, export, _ = (words[1:] for words in manual.commands(README))
     python(*prepare, f"{bucket}/yeast")
     moved = [f"vars.data={bucket}/yeast", f"training.save_dir={save_dir}", "training.device=cpu"]
 
@@ -111,3 +111,28 @@ def test_the_comparison_runs_and_the_ranker_beats_logistic_regression():
     baseline, ranker = (np.array(found, float) for found in re.findall(r"holdout: AUROC (\S+), RCE (\S+)", printed))
     assert "logistic regression, C 0.01" in printed
     assert (ranker > baseline).all()
+
+
+@pytest.mark.slow
+def test_no_rank_holds_the_split_table_whole():
+    Path("examples").symlink_to(ROOT / "examples")
+    prepare, *_, split = (words[1:] for words in manual.commands(README))
+    python(*prepare)
+    Path("peak.py").write_text(PEAK)
+    drawbar(*split, "--stop-after", 2, "callbacks.peak.use=peak:Peak", env={"PYTHONPATH": Path.cwd()}, limit=LIMIT_IN_S)
+    table = 1_000_000 * 103 * 4
+    assert all(0.5 * table < int(Path(f"peak.{rank}").read_text()) < 0.8 * table for rank in range(2))
+
+
+PEAK = """
+import resource, pathlib, drawbar
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+class Peak:
+    def __init__(self):
+        import torch._dynamo
+        self.before = peak()
+    @drawbar.hookimpl
+    def on_train_start(self, run):
+        pathlib.Path(f"peak.{run.rank}").write_text(str(peak() - self.before))
+"""

@@ -212,8 +212,11 @@ def _copy_overlap(file: TensorFile, name: str, stored_at: list[int], target: Ten
             return 0
         source.append(slice(low - stored, high - stored))
         destination.append(slice(low - wanted, high - wanted))
-    common = file.read(name, range(source[0].start, source[0].stop))[(slice(None), *source[1:])]
-    target[tuple(destination)].copy_(common)
+    # Whole rows are read, so a few at a time: a rank that holds some columns must not need room for all.
+    common, count = target[tuple(destination)], max(_CHUNK // 8 // math.prod(file.shapes[name][1:]), 1)
+    for done in range(0, len(common), count):
+        rows = range(source[0].start + done, min(source[0].start + done + count, source[0].stop))
+        common[done : done + count].copy_(file.read(name, rows)[(slice(None), *source[1:])])
     return common.numel()
 
 

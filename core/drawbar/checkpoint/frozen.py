@@ -206,7 +206,7 @@ def _whole(mesh: Mesh, tensor: Tensor, owner: int) -> Tensor:
         return tensor
     local = shard.local.detach()
     places = mesh.gather([list(shard.offset), list(local.shape)] if shard.saves and local.numel() else None)
-    parts = mesh.backend.all_gather(flat_bytes(local)[: None if shard.saves else 0])
+    parts = mesh.all_gather_everywhere(flat_bytes(local)[: None if shard.saves else 0])
     if owner != mesh.rank:
         return tensor
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

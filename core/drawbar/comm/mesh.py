@@ -18,22 +18,33 @@ T = TypeVar("T")
 class Mesh:
     """`rank` and `world_size` count processes. `data_rank` and `data_size` count those that see different samples.
 
-    Splitting, gradient scaling, seeds and `all_gather` use the second pair. Every backend is data parallel only, so
-    the pairs are equal.
+    Splitting, gradient scaling, seeds and `all_gather` use the second pair. Ranks that share samples are adjacent.
     """
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.device = backend, backend.device
         self.rank, self.world_size = backend.rank, backend.world_size
-        self.data_rank, self.data_size = self.rank, self.world_size
+        self.data_size: int = getattr(backend, "data_size", self.world_size)
+        self.tensor_size = self.world_size // self.data_size
+        self.data_rank, self.tensor_rank = divmod(self.rank, self.tensor_size)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's tree of tensors and JSON values. Tensors arrive as copies on the CPU."""
         return [from_bytes(payload) for payload in self.backend.exchange(to_bytes(value))]
 
     def gather_data(self, value: T) -> list[T]:
-        """A value from each data rank, such as its metric sums or rows. A single one gets its own back, uncopied."""
-        return [value] if self.data_size == 1 else self.gather(value)
+        """A value from each data rank, such as its metric sums. A single process gets its own back, uncopied."""
+        return [value] if self.world_size == 1 else self.gather(value)[:: self.tensor_size]
+
+    def all_reduce_everywhere(self, values: Tensor) -> Tensor:
+        """Over all ranks, as for the parts of a sharded tensor."""
+        return self.backend.all_reduce(values, **self._everywhere())
+
+    def all_gather_everywhere(self, rows: Tensor) -> list[Tensor]:
+        return self.backend.all_gather(rows, **self._everywhere())
+
+    def _everywhere(self) -> dict[str, Any]:
+        return {"everywhere": True} if self.tensor_size > 1 else {}
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. Every rank gets its result, or raises its error."""

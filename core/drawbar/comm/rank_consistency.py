@@ -49,7 +49,7 @@ def require_same_modules(mesh: Mesh, model: nn.Module, frozen: Mapping[str, nn.M
 
 def require_same_samples(mesh: Mesh, path: str, digest: str | None) -> None:
     """Each rank keeps a share of what it reads, so ranks that read different samples would lose the rest."""
-    digests = mesh.gather_data(digest)
+    digests = mesh.gather(digest)
     if differing := [rank for rank, each in enumerate(digests) if each != digests[0]]:
         raise ConfigError(
             f"gives rank {differing[0]} other samples than rank 0. Drawbar divides the samples among the ranks, so a "

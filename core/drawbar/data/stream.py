@@ -51,7 +51,7 @@ class Stream:
                     break
         if taken:
             self._last = private_copy(taken[-1])
-        if count and self._mesh and self._mesh.data_size > 1:
+        if count and self._mesh and self._mesh.world_size > 1:
             self._takes += 1
             if self._takes.bit_count() == 1 or self._takes % _COMPARED_EVERY_N == 0:
                 compared = [len(taken), taken[:_COMPARED_SAMPLES], taken[-1:]]

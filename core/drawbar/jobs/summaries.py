@@ -98,7 +98,7 @@ def _hardware(assembly: Assembly, loop: Loop) -> Iterator[str]:
         f"{mesh.device} ({torch.cuda.get_device_name(mesh.device)})" if mesh.device.type == "cuda" else str(mesh.device)
     )
     if mesh.world_size > 1:
-        yield f"{mesh.world_size} ranks"
+        yield f"{mesh.world_size} ranks" + (f" in groups of {mesh.tensor_size}" if mesh.tensor_size > 1 else "")
     yield from (_name(getattr(assembly.spec, key)) for key in ("backend", "precision") if getattr(assembly.config, key))
     if training.compile:
         yield "compiled"

@@ -64,6 +64,7 @@ class Optimizers:
         # Only these are known to leave everything untouched when told of an overflow on the device.
         self.honour_found_inf = all(map(_is_fused_adam, optimizers))
         self._needing_closure = set(filter(_needs_closure, optimizers))
+        self._on_several_meshes = set(filter(_has_several_meshes, optimizers))
         self._selections: dict[tuple[str, ...] | None, Selection] = {}
 
     def _build_rates(self, number: int) -> Iterator[Rate]:
@@ -190,7 +191,7 @@ class Optimizers:
                 )
             if found_inf is not None:
                 vars(optimizer).update(found_inf=found_inf, grad_scale=None)
-            optimizer.param_groups = chosen
+            optimizer.param_groups = _by_mesh(chosen) if optimizer in self._on_several_meshes else chosen
             try:
                 optimizer.step() if closure is None else optimizer.step(closure)
             finally:
@@ -309,6 +310,25 @@ def _name(group: Mapping[str, Any]) -> str:
 def _is_fused_adam(optimizer: Optimizer) -> bool:
     exact = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)  # a subclass may step in its own way
     return exact and all(group["fused"] for group in optimizer.param_groups)
+
+
+def _mesh_of(parameter: Tensor) -> object:
+    return getattr(parameter, "device_mesh", None)
+
+
+def _has_several_meshes(optimizer: Optimizer) -> bool:
+    """Only torch's own are known to keep nothing in their groups."""
+    is_of_torch = type(optimizer).__module__.startswith("torch.optim.")
+    return is_of_torch and len(set(map(_mesh_of, parameters_of(optimizer)))) > 1
+
+
+def _by_mesh(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Fused kernels refuse a mix of split and whole parameters."""
+    return [
+        group | {"params": [each for each in group["params"] if _mesh_of(each) == mesh]}
+        for group in groups
+        for mesh in dict.fromkeys(map(_mesh_of, group["params"]))
+    ]
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

@@ -26,7 +26,7 @@ class Muon(torch.optim.Muon):
         if not state:
             state["momentum_buffer"] = torch.zeros_like(gradient)
         momentum = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
-        whole = (gradient.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum).full_tensor()
+        whole = _whole(gradient.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum)
         # Without momentum and decay, torch's step from zero is the change itself.
         change = torch.zeros_like(whole)
         change.grad = whole

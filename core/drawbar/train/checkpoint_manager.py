@@ -119,6 +119,8 @@ class CheckpointManager:
             **self.describe(),
             "frozen": frozen,
         }
+        if self._mesh.tensor_size > 1:
+            manifest["tensor_size"] = self._mesh.tensor_size
         if resized := self._job.runner.buffers.resized("model"):
             manifest[RESIZED] = resized
         sections = {
@@ -140,8 +142,7 @@ class CheckpointManager:
         mesh, fits = self._mesh, self._load_model_and_optimizers(checkpoint, changed, accept_misfit)
         shared = checkpoint.read("state")
         shared["progress"] |= {"step": checkpoint.step, "elapsed": shared["elapsed"]}
-        saved_by = range(mesh.rank, checkpoint.manifest["world_size"], mesh.world_size)
-        of_ranks = [checkpoint.read(RANK_SECTION, saved_by=rank) for rank in saved_by]
+        of_ranks = [checkpoint.read(RANK_SECTION, saved_by=rank) for rank in self._predecessors(checkpoint)]
         if not of_ranks:  # a new rank takes rank 0's buffers, as it does those of the model's state dict
             of_first = checkpoint.section(RANK_SECTION)
             of_ranks = [{"components": {}, "buffers": of_first.read(of_first.tree.get("buffers", {}))}]
@@ -168,6 +169,12 @@ class CheckpointManager:
         self.retention.resume(checkpoint, mesh.on_rank_zero(self.retention.stored_scores))
         self._saved, self._revisions = self._mark(), {checkpoint.step: checkpoint.manifest["revision"]}
         self.last_path = checkpoint.folder.url
+
+    def _predecessors(self, checkpoint: Checkpoint) -> range:
+        """The ranks whose own state this one takes over. Ranks that share their samples must get the same."""
+        mesh, saved_size = self._mesh, checkpoint.manifest.get("tensor_size", 1)
+        first = mesh.data_rank * saved_size + (mesh.tensor_rank if saved_size == mesh.tensor_size else 0)
+        return range(first, checkpoint.manifest["world_size"], mesh.data_size * saved_size)
 
     def _load_model_and_optimizers(self, checkpoint: Checkpoint, changed: Sequence[str], accept_misfit: bool) -> bool:
         """Returns whether the saved weights fit the model."""

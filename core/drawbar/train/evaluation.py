@@ -103,7 +103,7 @@ class Evaluator:
         values = {"loss": math.nan} | sums.compute(mesh.gather_data)
         for key, metric in self.metrics.items():
             with _blaming(metric, name):
-                computed = metric.instance.compute(mesh.gather)
+                computed = metric.instance.compute(lambda own: mesh.gather(own)[:: mesh.tensor_size])
             parts = computed if isinstance(computed, Mapping) else {"": computed}
             values |= {f"{key}/{part}" if part else key: number(value) for part, value in parts.items()}
         counts = {"samples": kept, "dropped_samples": dropped, INCOMPLETE: late}

@@ -75,7 +75,7 @@ class Gradients:
         shards = [self._backend.shard_of(tensor) for tensor in tensors]
         whole = self._scalars.norm([tensor for tensor, shard in zip(tensors, shards, strict=True) if shard is None])
         local = self._scalars.norm([shard.local for shard in shards if shard and shard.saves])
-        return (whole**2 + self._scalars.all_reduce([local**2])[0][0]) ** 0.5
+        return (whole**2 + self._scalars.sum_over_shards(local**2)) ** 0.5
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:

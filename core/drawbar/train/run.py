@@ -192,7 +192,7 @@ class Run:
         return self._job.runner.mesh.backend.shard_of(tensor)
 
     def record(self, name: str, total: Number, weight: Number = 1) -> None:
-        """Log Σtotal / Σweight over the window and the ranks as `name`. Ranks may record different names.
+        """Log Σtotal / Σweight over the window and the data ranks as `name`. They may record different names.
 
         What is recorded in the evaluation hooks goes into that evaluation's row.
         """
@@ -212,6 +212,10 @@ class Run:
     def gather(self, value: T) -> list[T]:
         """Every rank's tree of tensors and JSON values, with the tensors on the CPU. All ranks must call this."""
         return self._job.runner.mesh.gather(value)
+
+    def gather_data(self, value: T) -> list[T]:
+        """As `gather`, with one value for each data rank: for what was counted or kept of a rank's samples."""
+        return self.gather(value)[:: self._job.runner.mesh.tensor_size]
 
     @contextmanager
     def weights(self, name: str | None) -> Iterator[nn.Module]:

@@ -42,7 +42,7 @@ class StepScalars:
     def all_reduce(
         self, values: Sequence[Number], slots: int = 0, marked: Sequence[int] = ()
     ) -> tuple[list[Number], list[int]]:
-        """Sum `values` over the ranks. Also return those of this rank's `marked` slots that every rank marked.
+        """Sum `values` over the data ranks. Also return those of this rank's `marked` slots that every rank marked.
 
         Only a rank that marked any waits for the device.
         """
@@ -57,8 +57,11 @@ class StepScalars:
             own[count:][list(marked)] = 1
         sums = self._mesh.backend.all_reduce(own)
         read = sums.tolist() if self._on_host or marked else []
-        everywhere = [slot for slot in marked if read[count + slot] == self._mesh.world_size]
+        everywhere = [slot for slot in marked if read[count + slot] == self._mesh.data_size]
         return read[:count] if self._on_host else list(sums[:count].unbind()), everywhere
+
+    def sum_over_shards(self, value: Number) -> Number:
+        return self.value(self._mesh.all_reduce_everywhere(self.tensor(value).clone()))
 
     def sum_over_batch(
         self,

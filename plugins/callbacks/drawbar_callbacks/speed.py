@@ -64,8 +64,8 @@ class Speed:
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
         seconds, samples = run.timings.step + _wait_for_device(run), run.sample_count
-        share = seconds / run.world_size  # amounts add up over the ranks, and times do not
-        run.record("speed/step_time", share, 1 / run.world_size)
+        share = seconds / run.data_size  # amounts add up over the ranks, and times do not
+        run.record("speed/step_time", share, 1 / run.data_size)
         run.record("speed/samples_per_second", samples, share)
         tokens = samples * self.tokens_per_sample if self.tokens_per_sample else self._tokens
         if self.tokens_per_sample or self.token_field is not None:
@@ -74,7 +74,7 @@ class Speed:
             amount = tokens if self.flops_per_token else samples
             run.record("speed/flops_per_second", amount, share / flops_each)
             if self.peak_flops:
-                run.record("speed/utilization", amount, seconds * self.peak_flops / flops_each)
+                run.record("speed/utilization", amount, share * run.world_size * self.peak_flops / flops_each)
 
 
 def _wait_for_device(run: drawbar.Run) -> float:

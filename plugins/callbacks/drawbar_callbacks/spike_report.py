@@ -64,7 +64,7 @@ class SpikeReport:
 
     @drawbar.hookimpl
     def on_before_metrics(self, run: drawbar.Run) -> None:
-        found = [each for state in run.gather(self.rank_state_dict()) for each in state["found"]]
+        found = [each for state in run.gather_data(self.rank_state_dict()) for each in state["found"]]
         self._found = []
         if run.rank == 0:
             run.record("spike_report/spikes", self._spikes)

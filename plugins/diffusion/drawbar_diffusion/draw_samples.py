@@ -92,7 +92,7 @@ class DrawSamples(Preview):
         scheduled, self._offered = self._is_scheduled(run, run.step), []
         # Synchronizing early keeps each rank's candidates out of the checkpoints, and powers of two make it rare.
         if self.validation_set is None and (scheduled or (self.batch == "fixed" and run.step.bit_count() == 1)):
-            self._kept.synchronize(run.rank, run.gather)
+            self._kept.synchronize(run.data_rank, run.gather_data)
         if scheduled and self._kept.shared:
             self._draw_and_publish(run)
         elif scheduled and run.rank == 0 and not (self.validation_set and _evaluates(run)):
@@ -112,7 +112,7 @@ class DrawSamples(Preview):
     @drawbar.hookimpl
     def on_eval(self, run: drawbar.Run, name: str) -> None:
         if self._awaits(run, name):
-            self._kept.synchronize(run.rank, run.gather)
+            self._kept.synchronize(run.data_rank, run.gather_data)
             if self._is_scheduled(run, run.step):
                 self._draw_and_publish(run)
 
@@ -162,11 +162,11 @@ class DrawSamples(Preview):
         for kind in sorted({piece["kind"] for piece in self._kept.shared}):
             pieces, drawings = [piece for piece in self._kept.shared if piece["kind"] == kind], []
             with run.weights(self.weights):
-                for first in range(0, len(pieces), run.world_size):
+                for first in range(0, len(pieces), run.data_size):
                     # A rank with no piece of its own repeats one, since a sharded model runs only on all ranks at once.
-                    own = first + run.rank < len(pieces)
-                    drawing = self._draw_piece(run, pieces, first + run.rank if own else first)
-                    drawings += [each for each in run.gather(drawing if own else None) if each is not None]
+                    own = first + run.data_rank < len(pieces)
+                    drawing = self._draw_piece(run, pieces, first + run.data_rank if own else first)
+                    drawings += [each for each in run.gather_data(drawing if own else None) if each is not None]
             if run.rank == 0:
                 self._publish(run, kind, drawings)
 

@@ -88,7 +88,7 @@ class LossWatcher:
     def on_before_metrics(self, run: drawbar.Run) -> None:
         self._fetch()
         windows, interval = self._windows, run.config.training.train_log_every_n
-        gathered, windows.own = run.gather(attrs.asdict(windows.own)), Cells()
+        gathered, windows.own = run.gather_data(attrs.asdict(windows.own)), Cells()
         if run.rank != 0:
             return
         new = Cells().joined(*(Cells(**each) for each in gathered))

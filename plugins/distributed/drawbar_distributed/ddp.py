@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import attrs
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import drawbar
 from drawbar_distributed.base import AsModule, Distributed
+from drawbar_distributed.collectives import all_reduce_coalesced
 from drawbar_distributed.gradient_tracker import GradientTracker
 from drawbar_distributed.recompute import recompute_activations
 
@@ -26,35 +28,45 @@ class DDP(Distributed):
     """
 
     def wrap(self, objective: nn.Module, model: nn.Module) -> nn.Module:
-        model.to(self.device)
+        self._splitter.prepare(model)
+        if self._splitter.is_active:
+            self._splitter.place([*model.parameters(), *model.buffers()])
+        else:
+            model.to(self.device)
+            self.broadcast([*model.parameters(), *model.buffers()])
         recompute_activations(model, self.recompute, self.device)
-        self.broadcast([*model.parameters(), *model.buffers()])
         self._trainable: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._frozen = {name: parameter for name, parameter in model.named_parameters() if not parameter.requires_grad}
         self._sparse = {module.weight for module in model.modules() if getattr(module, "sparse", None) is True}
         self._gradients, self._syncs = GradientTracker(), True
         self._parallel: DistributedDataParallel | None = None
         self._objective = objective
-        return AsModule(self._forward)
+        if self._splitter.is_active:
+            if not self._sparse.isdisjoint(self._trainable):
+                raise drawbar.ConfigError(
+                    "cannot be used with an embedding that has sparse=True", "backend.tensor_parallel"
+                )
+            for parameter in self._trainable:
+                self._gradients.track(parameter, parameter)
+        return AsModule(functools.partial(self._splitter.forward, self._forward))
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         self._syncs = False
         try:
-            with self._get_parallel().no_sync():
+            with nullcontext() if self._splitter.is_active else self._get_parallel().no_sync():
                 yield
         finally:
             self._syncs = True
 
     def backward(self, total: Tensor) -> Collection[Tensor]:
-        self._backward_with_anchors(total)
+        self._splitter.backward(self._backward_with_anchors, total)
         reached = self._gradients.pop()
-        if self._syncs and len(reached) < len(self._trainable):
+        if self._syncs and self._splitter.is_active:
+            self._average_gradients()
+        elif self._syncs and len(reached) < len(self._trainable):
             self._add_zeros([parameter for parameter in self._trainable if parameter not in reached])
         return [parameter for parameter in self._trainable if not reached.get(parameter)]
-
-    def shard_of(self, tensor: Tensor) -> None:
-        return None
 
     def _deferred_by_gathers(self) -> Sequence[Tensor]:
         """Otherwise ranks that use different parameters would order the buckets and the gathers differently."""
@@ -70,7 +82,7 @@ class DDP(Distributed):
                 "To train it later, leave it trainable and freeze it in on_train_start.",
                 "model",
             )
-        parallel = self._get_parallel()
+        parallel = self._objective if self._splitter.is_active else self._get_parallel()
         self._gradients.pop()
         return parallel(*args, **kwargs)
 
@@ -92,6 +104,16 @@ class DDP(Distributed):
             for parameter in self._trainable:
                 parameter.grad = None
         return self._parallel
+
+    def _average_gradients(self) -> None:
+        """DistributedDataParallel takes no split parameters, so these are reduced after the backward pass."""
+        gradients = []
+        for parameter in self._trainable:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients.append(shard.local if (shard := self.shard_of(parameter.grad)) else parameter.grad)
+        self._splitter.sum_gradients(self._trainable)
+        if self.data_size > 1:
+            all_reduce_coalesced([each.div_(self.data_size) for each in gradients], self._layout.data_group)
 
     def _add_zeros(self, parameters: list[Tensor]) -> None:
         """DDP waits for a gradient of every parameter. They arrive last to first, as in most models."""

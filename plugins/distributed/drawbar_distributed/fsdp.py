@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, cast
 
 import attrs
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 import drawbar
 from drawbar_distributed.base import AsModule, Distributed
@@ -59,13 +57,17 @@ class FSDP(Distributed):
 
     def build_model(self, build: Callable[[], nn.Module]) -> nn.Module:
         if not self.build_on_meta:
-            return build()
+            return super().build_model(build)
+        return super().build_model(lambda: self._build_on_meta(build))
+
+    def _build_on_meta(self, build: Callable[[], nn.Module]) -> nn.Module:
         self._meta = MetaBuild(build)
         return self._meta.model
 
     def wrap(self, objective: nn.Module, model: nn.Module) -> nn.Module:
         if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
             raise drawbar.ConfigError("is already sharded. Build a new one for each trainer.", "model")
+        self._splitter.prepare(model)
         root = _Root(objective, self.device)
         outermost = plan_units(root, model, select(model, self.units, "backend.units"))
         recompute_activations(model, self.recompute, self.device)
@@ -74,7 +76,7 @@ class FSDP(Distributed):
         if not outermost.inner and self.rank == 0 and sum(p.numel() for p in model.parameters()) > _LARGE_UNIT:
             _log.warning("Every rank gathers the whole model in each pass. Name its blocks in backend.units.")
         self._syncs = True
-        self._shard(outermost, self._mesh())
+        self._shard(outermost)
         self._root = cast(FSDPModule, root)
         order = None
         if self._monitor and outermost.inner:
@@ -83,7 +85,7 @@ class FSDP(Distributed):
         self._hooks = UnitHooks(outermost, order, self._anchors, self.reshard_after_forward)
         self._trainable: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._scalars = [parameter for parameter in self._trainable if not isinstance(parameter, DTensor)]
-        return AsModule(self._forward)
+        return AsModule(functools.partial(self._splitter.forward, self._forward))
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -96,53 +98,25 @@ class FSDP(Distributed):
             self._root.set_requires_gradient_sync(True)
 
     def backward(self, total: Tensor) -> Collection[Tensor]:
-        self._backward_with_anchors(total)
+        self._splitter.backward(self._backward_with_anchors, total)
         self._hooks.after_backward()
         if self._syncs and self._scalars:
             self._average_scalar_gradients()
+        if self._syncs:
+            self._splitter.sum_gradients(self._trainable)
         reached = self._hooks.gradients.pop()
         return [parameter for parameter in self._trainable if not reached.get(parameter)]
 
-    def shard_of(self, tensor: Tensor) -> drawbar.TensorShard | None:
-        if not isinstance(tensor, DTensor):
-            return None
-        mesh, offset, saves = tensor.device_mesh, [0] * tensor.dim(), True
-        for axis, (placement, index) in enumerate(zip(tensor.placements, mesh.get_coordinate() or (), strict=True)):
-            if isinstance(placement, Shard):
-                size = tensor.shape[placement.dim]
-                offset[placement.dim] = min(-(-size // mesh.size(axis)) * index, size)
-            elif isinstance(placement, Replicate):
-                saves = saves and index == 0
-            else:
-                raise drawbar.DrawbarError("a sum over shards is still partial. Call full_tensor() before keeping it.")
-        with torch.no_grad():
-            return drawbar.TensorShard(tensor.to_local().detach(), tuple(offset), saves)
-
-    def _mesh(self) -> DeviceMesh:
-        # Capped at the world size, so that a cluster's config runs on a laptop.
-        size = min(self.ranks_per_copy or self.world_size, self.world_size)
-        if self.world_size % size:
-            raise drawbar.ConfigError(f"must divide the number of ranks, {self.world_size}", "backend.ranks_per_copy")
-        if size == self.world_size:
-            return DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), self.device.type)
-        # init_device_mesh would give the groups torch's default timeout, which is ten minutes for NCCL.
-        timeout = timedelta(seconds=self.timeout_in_s)
-        ranks = torch.arange(self.world_size, device="cpu").view(-1, size)
-        groups = [dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)]
-        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=("copy", "shard"))
-
-    def _shard(self, unit: Unit, mesh: DeviceMesh) -> None:
+    def _shard(self, unit: Unit) -> None:
         """Only this unit and those around it are ever whole on the device."""
         if self._meta:
             self._meta.materialize(unit.modules)
         for inner in unit.inner:
-            self._shard(inner, mesh)
-        for tensor in unit.tensors():
-            tensor.data = tensor.data.to(self.device).contiguous()  # in index, so that tied weights stay tied
-        self.broadcast(unit.tensors())
+            self._shard(inner)
+        self._splitter.place(unit.tensors())
         scalars = {parameter for parameter in unit.module.parameters() if parameter.dim() == 0}  # FSDP refuses them
         reshard = self.reshard_after_forward and not isinstance(unit.module, _Root)
-        fully_shard(unit.module, mesh=mesh, reshard_after_forward=reshard, ignored_params=scalars)
+        fully_shard(unit.module, mesh=self._layout.data_mesh, reshard_after_forward=reshard, ignored_params=scalars)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         self._anchors.clear()
@@ -157,7 +131,7 @@ class FSDP(Distributed):
 
     def _average_scalar_gradients(self) -> None:
         own = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in self._scalars])
-        for parameter, mean in zip(self._scalars, self.all_reduce(own) / self.world_size, strict=True):
+        for parameter, mean in zip(self._scalars, self.all_reduce(own) / self.data_size, strict=True):
             parameter.grad = mean.to(parameter.dtype, copy=True)
 
 

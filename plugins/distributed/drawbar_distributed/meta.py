@@ -59,7 +59,7 @@ class MetaBuild:
             self._initialize(modules)
         dry_runs = {parameter: take_history(parameter) for parameter in names}
         for parameter in names:
-            _swap(parameter, torch.full(parameter.shape, torch.nan, dtype=parameter.dtype, device="cpu"))
+            swap_values(parameter, torch.full(parameter.shape, torch.nan, dtype=parameter.dtype, device="cpu"))
         self._initialize(modules)
         for tensor, values in built.items():
             tensor.copy_(values)
@@ -76,7 +76,7 @@ class MetaBuild:
             return
         if _reset_of(module) and type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.is_cpu:
             initialized = parameter.untyped_storage() not in self._allocations.uninitialized
-            _swap(parameter, defer(parameter.data, initialized))
+            swap_values(parameter, defer(parameter.data, initialized))
 
     def _initialize(self, modules: Mapping[str, nn.Module]) -> None:
         for name, module in modules.items():
@@ -137,7 +137,7 @@ def _reset_of(module: nn.Module) -> Callable[[], None] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
-def _swap(parameter: Tensor, values: Tensor) -> None:
+def swap_values(parameter: Tensor, values: Tensor) -> None:
     """The parameter stays the same object, so that tied weights stay tied."""
     replacement = nn.Parameter(values, parameter.requires_grad)
     vars(replacement).update(vars(parameter))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from drawbar_distributed.base import uncompiled
+from drawbar_distributed.collectives import uncompiled
 from drawbar_distributed.modules import select
 
 _Forward = Callable[..., Any]

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.utils.module_tracker import ModuleTracker
 
-from drawbar_distributed.base import uncompiled
-from drawbar_distributed.collectives import anchor
+from drawbar_distributed.collectives import anchor, uncompiled
 from drawbar_distributed.gradient_tracker import GradientTracker
 from drawbar_distributed.trees import tensors_in
 from drawbar_distributed.unit_order import Event, Kind, UnitOrderCheck

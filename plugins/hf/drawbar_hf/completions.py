@@ -122,7 +122,7 @@ class Completions:
                 own += zip(batches[number], texts, strict=True)
             elif is_sharded(model):  # the others need this rank's shards
                 self._complete(model, prompts[:1], seed=0)
-        by_index = {index: text for each in (run.gather(own) if run else [own]) for index, text in each}
+        by_index = {index: text for each in (run.gather_data(own) if run else [own]) for index, text in each}
         return [by_index[index] for index in range(len(prompts))]
 
     def _complete(self, model: Any, prompts: list[_Prompt], seed: int) -> list[str]:

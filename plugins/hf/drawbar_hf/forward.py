@@ -55,7 +55,7 @@ def predict(model: Any, inputs: Mapping[str, Tensor], wanted: Tensor) -> Predict
     """Run all of the model but its head, on as little padding as pays."""
     is_traced = torch.compiler.is_compiling()
     head = Head() if is_traced else head_of(model, wanted.device)
-    groups = [WHOLE] if is_traced else groups_for(model, inputs, wanted)
+    groups = [WHOLE] if is_traced or not selects_tokens(base_of(model)) else groups_for(model, inputs, wanted)
     calls, parts = [], []
     for group in groups:
         own_inputs, own_wanted = {name: group.of(each) for name, each in inputs.items()}, group.of(wanted)

@@ -31,11 +31,12 @@ def score(head: Head, hidden: Tensor, targets: Tensor, *, summed: bool, z_coeffi
     size = chunk_size(head, hidden)
     trained = [each for each in head.layer.parameters() if each.requires_grad] if head.layer else []
     needs_gradient = torch.is_grad_enabled() and (hidden.requires_grad or trained)
+    is_split = hasattr(getattr(head.layer, "weight", None), "device_mesh")  # then the backend takes the cross-entropy
     if len(hidden) <= size:
         losses, correct = _score(head, hidden, targets, z_coefficient)
-    elif needs_gradient and (summed or not trained):
+    elif needs_gradient and (summed or not trained) and not is_split:
         return Scores(*_WithGradient.apply(head, targets, z_coefficient, summed, hidden, *trained))  # type: ignore[no-untyped-call]
-    else:  # the weights' gradient depends on each token's factor, which is not known yet: compute the logits again then
+    else:  # the backward pass computes the logits again, once it knows each token's factor
         chunks = zip(hidden.split(size), targets.split(size), strict=True)
         parts = [checkpoint(_score, head, *chunk, z_coefficient, use_reentrant=False) for chunk in chunks]
         losses, correct = map(torch.cat, zip(*parts, strict=True))

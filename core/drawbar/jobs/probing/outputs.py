@@ -124,5 +124,6 @@ def _sum_of_weights(sandbox: Sandbox) -> float | None:
     for parameter in [each for each in sandbox.runner.model.parameters() if each.requires_grad][-_WEIGHTS:]:
         shard = mesh.backend.shard_of(parameter)
         if shard.saves if shard else mesh.rank == 0:
-            total += float((shard.local if shard else parameter.detach()).cpu().abs().sum(dtype=torch.float64))
+            for chunk in (shard.local if shard else parameter.detach()).reshape(-1).split(2**20):  # it may be huge
+                total += float(chunk.cpu().abs().sum(dtype=torch.float64))
     return finite(sum(mesh.gather(total)))
