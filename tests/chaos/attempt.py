@@ -30,6 +30,8 @@ class Blow:
     in_training: bool = False
     """Whether all whom it hit were between `on_train_start` and `on_train_end`."""
     note: str = ""
+    real: bool = False
+    """Of a full disk: whether it was one, or a limit on the size of files."""
 
     def __str__(self):
         who = "" if self.rank is None else f"rank {self.rank}"
@@ -37,10 +39,10 @@ class Blow:
 
 
 class Attempt:
-    def __init__(self, job, setup, start, proxy, faults=(), on_leaving=None):
+    def __init__(self, job, setup, start, proxy, disk, faults=(), on_leaving=None):
         self.job, self.setup, self.start = job, setup, start
-        self.blows, self.ranks = [], Whereabouts()
-        self._proxy, self._faults, self._on_leaving = proxy, list(faults), on_leaving
+        self.blows, self.ranks = [], Whereabouts(start.mode)
+        self._proxy, self._disk, self._faults, self._on_leaving = proxy, disk, list(faults), on_leaving
         self._seen, self._filling, self._later, self._held = 0, None, [], []
 
     def see_out(self, listener, limits):
@@ -72,6 +74,7 @@ class Attempt:
             for line in self._held:
                 line.close()
             self._proxy.come_back()
+            self._disk.make_room()
 
     def _answer(self, line):
         """The rank goes on when the line is closed."""
@@ -83,9 +86,10 @@ class Attempt:
             line.close()
 
     def _consider(self, event, place, line):
-        if self._filling == event.rank and event.failed and event.action != "read":
+        is_filling = self._filling == event.rank or (self._filling is not None and self._disk.is_mounted)
+        if is_filling and event.failed and event.action != "read":
             self._filling = None
-            self.blows.append(Blow(plans.FULL_DISK, place, event.rank, note=event.path))
+            self.blows.append(Blow(plans.FULL_DISK, place, event.rank, note=event.path, real=self._disk.is_mounted))
         fault = self._faults[0] if self._faults else None
         if fault is None or fault.nth == 0 or event.rank != fault.rank:
             return
@@ -193,8 +197,11 @@ class Attempt:
     def _fill_disk(self, fault, place, event, line):
         """The kernel writes up to the limit, and then refuses. It counts as a blow once a write has failed."""
         room = int(_LESS_THAN_A_CHECKPOINT * fault.chance**2)
-        with suppress(ProcessLookupError):
-            resource.prlimit(event.pid, resource.RLIMIT_FSIZE, (room, room))
+        if self._disk.is_mounted:
+            self._disk.fill(room)
+        else:
+            with suppress(ProcessLookupError):
+                resource.prlimit(event.pid, resource.RLIMIT_FSIZE, (room, room))
         self._filling = fault.rank
         return True
 

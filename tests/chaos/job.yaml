@@ -13,6 +13,9 @@ callbacks:
   ema: {}
   diary: {use: "chaos_recipe:Diary"}
   probe: {use: "probe:Probe"}
+inference_data: {use: "chaos_recipe:Points", size: 150, seed: 3}
+predict: "chaos_recipe:predict"
+output: {path: "${training.save_dir}/scores/", rows_per_part: 20}
 training:
   num_train_steps: 40
   global_batch_size: 12

@@ -14,11 +14,12 @@ BASE_CHANGES_AT = 18
 """Before this step, the model as built can replace a lost file of frozen parameters. From it on, nothing can."""
 FROZEN = "checkpoints/frozen/"
 
-PLACES = START_UP, RESUME, STEP, EVALUATION, SAVE, PRUNING, ENDING, AT_REST = (
+PLACES = START_UP, RESUME, STEP, EVALUATION, INFERENCE, SAVE, PRUNING, ENDING, AT_REST = (
     "start-up",
     "resume",
     "step",
     "evaluation",
+    "inference",
     "save",
     "pruning",
     "ending",
@@ -38,6 +39,16 @@ _VARIANTS = [
     ({"use": "weighted", "weights": _WEIGHTS, "per": "sample"}, 1, None),
     ({"use": "scheduled", "weights": {0: _WEIGHTS, STEPS: {"plain": 1, "packed": 3}}}, 3, _BEST),
 ]
+_BACKENDS = {"fsdp": {"use": "fsdp", "units": "Block"}}
+_SPLIT = {"tensor_parallel": 2, "tensor_plan": {"base": "colwise", "block.0": "colwise"}}
+_BACKENDS |= {"ddp+tp": {"use": "ddp"} | _SPLIT, "fsdp+tp": _BACKENDS["fsdp"] | _SPLIT}
+# What a start may draw. Other numbers of ranks keep the bits, and other layouts the result to rounding.
+SAME_BITS, SAME_RESULT = "ranks", "layouts"
+_LAYOUTS = {
+    SAME_BITS: [(1, "single"), (1, "single"), (2, "ddp"), (2, "ddp"), (3, "ddp")],
+    SAME_RESULT: [(1, "single"), (1, "single"), (2, "ddp"), (2, "fsdp"), (2, "ddp+tp"), (2, "fsdp+tp"), (4, "fsdp+tp")],
+}
+PARENT_STEPS = 12
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,11 @@ class Setup:
     remote_shards: bool = False
     launcher_share: float = 0.0
     """How often it is started as a user does: in new interpreters, with `--nproc`."""
+    changing: str | None = None
+    """A key of `_LAYOUTS`, from which each start draws its ranks and backend."""
+    update: str = "standard"
+    fork_at: int = 0
+    small_disk: bool = False
 
     @classmethod
     def draw(cls, seed, number):
@@ -58,11 +74,19 @@ class Setup:
         backend = "single" if ranks == 1 else dice.choice(["ddp", "ddp", "fsdp"])
         remote_shards, launcher_share = on_s3 and dice.random() < 0.3, 0.25 * (number % 7 == 6)
         variant = dice.randrange(len(_VARIANTS))
-        return cls(ranks, backend, variant, dice.random() < 0.4, on_s3, remote_shards, launcher_share)
+        setup = cls(ranks, backend, variant, dice.random() < 0.4, on_s3, remote_shards, launcher_share)
+        if changing := {3: SAME_BITS, 4: SAME_RESULT}.get(number % 6):
+            setup = replace(setup, ranks=1, backend="single", changing=changing)
+        update, fork_at = dice.choice(["standard", "standard", "sam", "closure"]), dice.choice([0, 0, 0, 0, 8, 10])
+        return replace(setup, update=update, fork_at=fork_at, small_disk=not on_s3 and dice.random() < 0.6)
+
+    def at_start(self, dice):
+        ranks, backend = dice.choice(_LAYOUTS[self.changing]) if self.changing else (self.ranks, self.backend)
+        return replace(self, ranks=ranks, backend=backend)
 
     def plain(self):
         """The same computation, saved on disk. The shards stay: where they lie decides which rank reads which."""
-        return replace(self, on_s3=False, launcher_share=0.0)
+        return replace(self, on_s3=False, launcher_share=0.0, small_disk=False)
 
     @property
     def most_kept(self):
@@ -71,12 +95,16 @@ class Setup:
     def overrides(self):
         mixer, most_kept, keep_best = _VARIANTS[self.variant]
         settings = {
-            "backend": {"use": "fsdp", "units": "Block"} if self.backend == "fsdp" else self.backend,
+            "backend": _BACKENDS.get(self.backend, self.backend),
+            "update": self.update,
             "model.rows": 2**14 if self.large_base else 8,
             "mixer": mixer,
             "training.checkpoint_max_to_keep": most_kept,
             "training.keep_best": keep_best,
         }
+        if self.changing:
+            settings |= {"training.micro_batch_size": 4, "callbacks.diary.same_on_all_ranks": True}
+            settings["training.deterministic" if self.changing == SAME_BITS else "model.double"] = True
         return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
 
 
@@ -88,13 +116,15 @@ class Start:
     launcher: bool = False
     patient: bool = True
     """Whether it waits for a store that is away."""
+    mode: str = "train"
 
     @classmethod
     def draw(cls, dice, setup):
         return cls(dice.choice([0, 1, 1, 2]), dice.random() < setup.launcher_share, dice.random() < 0.5)
 
     def overrides(self):
-        return [f"training.num_workers={self.workers}", f"training.storage_retry_in_s={300 * self.patient}"]
+        settings = {"training.num_workers": self.workers, "training.storage_retry_in_s": 300 * self.patient}
+        return [f"{key}={value}" for key, value in (settings | {"--mode": self.mode}).items()]
 
 
 @dataclass(frozen=True)
@@ -133,6 +163,15 @@ def draw_faults(dice, setup, start, from_step, late):
     second = dice.choice([SIGKILL, SIGKILL, SIGTERM, *writing[1:3]])
     on_leaving = Fault(second, SAVE, dice.randint(1, 5), 0, dice.randrange(setup.ranks), None, dice.random())
     return faults, on_leaving if dice.random() < 0.3 else None
+
+
+def draw_scoring_fault(dice, setup, start):
+    """For a job that evaluates or predicts. Only rank 0 writes."""
+    writing = [OUTAGE if start.patient else LOST_STORE] if setup.on_s3 else [FAILED_WRITE, FULL_DISK]
+    kinds = [SIGKILL, SIGKILL, SIGTERM, SIGTERM, *writing, *[KILLED_RANK] * (setup.ranks > 1)]
+    kind = dice.choice(kinds + [KILLED_WORKER] * bool(start.workers))
+    rank, nth = (dice.randrange(setup.ranks), dice.randint(1, 12)) if kind in FROM_OUTSIDE else (0, dice.randint(1, 3))
+    return Fault(kind, EVALUATION if start.mode == "evaluate" else INFERENCE, nth, 0, rank, None, dice.random())
 
 
 def _draw(dice, setup, kind, early, resumes):

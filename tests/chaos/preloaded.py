@@ -15,6 +15,7 @@ for name in (
     "drawbar_callbacks.ema",
     "drawbar_distributed",
     "drawbar_mixers",
+    "drawbar_updates",
     "drawbar_webdataset",
     "chaos_recipe",
     "harness",

@@ -19,10 +19,22 @@ ADDRESS = "CHAOS_SOCKET"
 _CHANGES = {"os.rename", "os.link", "os.remove", "os.rmdir"}
 
 
+_installed = []
+
+
+def tell(what):
+    _installed[0]._tell(what)
+
+
 class Probe:
+    only_observes = True
+
     def __init__(self):
         self._pid, self._rank = os.getpid(), int(os.environ.get("RANK", 0))
         self._address, self._inside = os.environ[ADDRESS], threading.local()
+        _installed.append(self)
+        if len(_installed) > 1:  # a fork builds its callbacks again for the parent's steps
+            return
         for name in ("read", "write", "append", "remove"):
             setattr(drawbar.Location, name, self._announced(name, getattr(drawbar.Location, name)))
         sys.addaudithook(self._before_system_call)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+import disks
 from harness import Command
 from ranks import Ranks
 
@@ -21,6 +22,7 @@ def prepare():
     """Adopt orphans, so that nothing that a job starts can leave this process's descendants."""
     if ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("cannot adopt orphaned processes")
+    disks.prepare()
     here, inherited = Path(__file__).parent, filter(None, [os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join([str(here), str(here.parent / "support"), *inherited])
     multiprocessing.set_forkserver_preload(["preloaded"])

@@ -1,6 +1,8 @@
 """What docs/resume.md and docs/scaling.md promise, as checks. A broken promise is an AssertionError."""
 
 import json
+import math
+import operator
 import re
 from signal import SIGKILL, SIGTERM
 
@@ -14,6 +16,7 @@ from run_files import (
     resumable_steps,
     state_of,
     valid_steps,
+    whole_state_of,
     without_timings,
 )
 
@@ -21,7 +24,7 @@ _HOLDERS = {".lock", ".owner"}
 _STEPS_TO_NOTICE = 2  # the one under way, and one that the faster ranks may have begun
 
 
-def check_ending(attempt, files):
+def check_ending(attempt, files, may_pause=False):
     """The exit codes, and the one message that says why."""
     codes, output, blows = attempt.job.codes, attempt.job.output, attempt.blows
     assert "Traceback" not in output, "a traceback was shown"
@@ -31,7 +34,7 @@ def check_ending(attempt, files):
         allowed |= its_codes
         causes += [cause] * bool(cause)
     must_fail = any(blow.kind in (plans.FAILED_WRITE, plans.FULL_DISK) for blow in blows) and not attempt.setup.on_s3
-    if _is_finished(files) and not must_fail:  # the fault came too late to matter
+    if (may_pause or _is_finished(files)) and not must_fail:  # the fault came too late to matter
         allowed.add(0)
     assert set(codes) <= allowed, f"the exit codes are {codes}, where only {sorted(allowed)} may be"
     errors = re.findall(r"^error.*", output, re.MULTILINE)
@@ -66,7 +69,7 @@ def _ending_after(blow, attempt):
     if blow.kind == plans.KILLED_WORKER:
         return {1}, r"data worker \d died \(killed by SIGKILL\)"
     if blow.kind == plans.FULL_DISK:
-        return {1}, "cannot write .*: File too large"
+        return {1}, f"cannot write .*: {'No space left on device' if blow.real else 'File too large'}"
     if blow.kind in (plans.FAILED_WRITE, plans.LOST_STORE):
         return {1}, "could not be reached" if attempt.setup.on_s3 else "cannot (write|remove) .*: Input/output error"
     return set(), None
@@ -75,7 +78,9 @@ def _ending_after(blow, attempt):
 def check_progress(attempt, before, after):
     """It went on from the newest valid checkpoint, lost none that it had announced, and offers none that is unsound."""
     newest, began_at = max(resumable_steps(before), default=0), attempt.ranks.began_at
-    assert began_at in (None, newest), f"it went on from step {began_at}, but the newest valid one was {newest}"
+    assert began_at in (None, newest or attempt.setup.fork_at), (
+        f"it went on from step {began_at}, but the newest valid one was {newest}"
+    )
     spoilt = set(committed_steps(before)) - set(resumable_steps(before))
     if began_at is not None and max(spoilt, default=0) > newest:
         assert f"Using step {newest} instead" in attempt.job.output, "there was no warning of the damaged checkpoint"
@@ -94,22 +99,51 @@ def check_refusal(attempt, before, after):
     _check_same("the files of a refused run", *(_without(files, _HOLDERS | {".lease"}) for files in (after, before)))
 
 
-def check_result(files, unbroken, most_kept, last_found):
+def check_result(files, unbroken, setup, last_found):
     """`last_found` may hold checkpoints that a signal added, which take their places among the newest."""
-    _check_same("metrics.jsonl", _rows(files), _rows(unbroken))
+    to_rounding, unbroken = setup.changing == plans.SAME_RESULT, _without(unbroken, set(filter(_is_score, unbroken)))
+    _check_same("metrics.jsonl", _rows(files), _rows(unbroken), to_rounding)
+    state = whole_state_of if setup.changing else state_of
     assert _is_finished(files), "the last checkpoint is not the finished run's"
     kept, usual = valid_steps(files), valid_steps(unbroken)
     for step in set(kept) & set(usual):
-        _check_same(f"the checkpoint of step {step}", state_of(files, step), state_of(unbroken, step))
+        _check_same(f"the checkpoint of step {step}", state(files, step), state(unbroken, step), to_rounding)
     saved = {*last_found, *(step for step in usual if step > max(last_found, default=0))}
-    expected = sorted({*_best_steps(unbroken), *sorted(saved)[-most_kept:]})
+    expected = sorted({*_best_steps(unbroken), *sorted(saved)[-setup.most_kept :]})
     assert kept == expected, f"the checkpoints of steps {kept} are kept, instead of {expected}"
     others = (
-        _without(each, _HOLDERS | _checkpoint_files(each)) | {"metrics.jsonl": b"", "config.yaml": b""}
+        _without(each, _HOLDERS | _checkpoint_files(each))
+        | {"metrics.jsonl": b"", "config.yaml": b"", "fork.json": b""}
         for each in (files, unbroken)
     )
-    _check_same("the other files", *others)
+    _check_same("the other files", *(dict.fromkeys(each) if to_rounding else each for each in others))
     assert files["config.yaml"].endswith(b"\n"), "config.yaml is cut short"
+
+
+def check_fork(files, whole):
+    _check_same("the fork's last checkpoint", *(state_of(each, plans.STEPS) for each in (files, whole)))
+
+
+def check_scores(files, unbroken, setup):
+    """Each prediction once and in order, whatever the parts, and one row for each validation set."""
+    both = []
+    for each in (files, unbroken):
+        parts = b"".join(content for path, content in sorted(each.items()) if path.startswith("scores/part-"))
+        both.append(
+            {
+                f"{name}: {row}": v
+                for name, text in (("scores", parts), ("eval", each["eval/metrics.jsonl"]))
+                for row, v in _rows({"metrics.jsonl": text}).items()
+            }
+        )
+    _check_same("the scores", *both, setup.changing == plans.SAME_RESULT)
+    known = r"scores/(part-\d+\.jsonl|_inference\.json|\.lock|\.owner)|eval/(metrics\.jsonl|results/step-.*\.json)"
+    strays = [path for path in files if _is_score(path) and path not in unbroken and not re.fullmatch(known, path)]
+    assert not strays, f"files are left over: {strays}"
+
+
+def _is_score(path):
+    return path.startswith(("eval/", "scores/"))
 
 
 def _rows(files):
@@ -142,7 +176,16 @@ def _without(files, paths):
     return {path: content for path, content in files.items() if path not in paths}
 
 
-def _check_same(what, found, expected):
-    differing = [name for name in found | expected if found.get(name, ...) != expected.get(name, ...)]
+def _are_close(one, other):
+    if isinstance(one, dict | list) and type(one) is type(other) and len(one) == len(other):
+        return all(_are_close(one[key], other[key]) for key in (one if isinstance(one, dict) else range(len(one))))
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=1e-6, abs_tol=1e-6)
+    return one == other
+
+
+def _check_same(what, found, expected, to_rounding=False):
+    same = _are_close if to_rounding else operator.eq
+    differing = [name for name in found | expected if not same(found.get(name, ...), expected.get(name, ...))]
     lines = [f"{name}: {found.get(name)!r:.300} instead of {expected.get(name)!r:.300}" for name in differing[:4]]
     assert not differing, "\n  ".join([f"{what}: {len(differing)} differences", *lines])

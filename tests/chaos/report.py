@@ -3,12 +3,13 @@
 from collections import Counter
 from textwrap import indent
 
-from plans import FROZEN, KINDS, PLACES
+from plans import FROZEN, KINDS, PLACES, SAME_BITS, SAME_RESULT
 
 
 def progress(outcome, ended):
     setup, struck = outcome.setup, sum(len(each.blows) for each in ended)
-    what = f"{setup.ranks} x {setup.backend:6} on {_store(setup):4}"
+    layout = f"any {setup.changing}" if setup.changing else f"{setup.ranks} x {setup.backend}"
+    what = f"{layout:11} on {_store(setup):4}"
     verdict = "FAILED" if outcome.failure else "ok"
     return f"run {outcome.number:3}  {what}  {len(outcome.blows):2} faults  {verdict:6}  {struck:5,} so far"
 
@@ -17,7 +18,8 @@ def of_start(attempt):
     start, ranks = attempt.start, attempt.ranks
     steps = "no step" if ranks.began_at is None else f"steps {ranks.began_at} to {max(ranks.steps.values())}"
     blows = "; ".join(map(str, attempt.blows)) or "no fault"
-    return f"{steps}, workers {start.workers}{', --nproc' * start.launcher}: {blows} -> {attempt.job.codes}"
+    layout = f"{start.mode}, {attempt.setup.ranks} x {attempt.setup.backend}"
+    return f"{layout}, {steps}, workers {start.workers}{', --nproc' * start.launcher}: {blows} -> {attempt.job.codes}"
 
 
 def story(outcome):
@@ -34,8 +36,8 @@ def failure(outcome, seed):
 
 
 def summary(ended, seed, seconds):
-    blows = [(blow, start, outcome.setup) for outcome in ended for blow, start in outcome.blows]
-    ranks = {1: "1 rank", 2: "2 ranks", 3: "3 ranks"}
+    blows = [each for outcome in ended for each in outcome.blows]
+    ranks = {1: "1 rank", 2: "2 ranks", 3: "3 ranks", 4: "4 ranks"}
     counts = Counter(
         (row, column)
         for blow, _, setup in blows
@@ -52,6 +54,12 @@ def summary(ended, seed, seconds):
         "faults in new interpreters, with --nproc": sum(start.launcher for _, start, _ in blows),
         "faults at shared files of frozen parameters": sum(FROZEN in blow.note for blow, _, _ in blows),
         "slow writes that outlasted the next save": sum("outlasted" in blow.note for blow, _, _ in blows),
+        "faults in runs whose ranks change": sum(setup.changing == SAME_BITS for _, _, setup in blows),
+        "faults in runs whose layout changes": sum(setup.changing == SAME_RESULT for _, _, setup in blows),
+        "faults in forks": sum(setup.fork_at > 0 for _, _, setup in blows),
+        "faults under other update rules": sum(setup.update != "standard" for _, _, setup in blows),
+        "faults in jobs that only evaluate": sum(start.mode == "evaluate" for _, start, _ in blows),
+        "disks that were really full": sum(blow.real for blow, _, _ in blows),
         "refusals with every checkpoint damaged": sum(outcome.refusals for outcome in ended),
     }
     lines += ["", *(f"{count:5,}  {fact}" for fact, count in facts.items()), ""]

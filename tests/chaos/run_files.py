@@ -5,8 +5,11 @@ import hashlib
 import json
 import posixpath
 import re
+from collections import defaultdict
 
+import numpy as np
 import safetensors
+import safetensors.numpy
 
 from plans import BASE_CHANGES_AT, DAMAGED, FROZEN, MISSING
 
@@ -89,6 +92,28 @@ def state_of(files, step):
         metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
         state |= _flat(part, json.loads(metadata.get("tree", "{}")))
         state |= {f"{part}: tensor {name}": tensor for name, tensor in tensors.items()}
+    return without_timings(state)
+
+
+def whole_state_of(files, step):
+    """As `state_of`, for any layout: tensors are joined from their parts, and the ranks' own state is left out."""
+    state, parts = {}, defaultdict(list)
+    for path, entry in parts_of(files, step).items():
+        content, section = files[path], entry.get("section", "model")
+        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+        for name, tensor in safetensors.numpy.load(content).items() if section != "rank" else ():
+            parts[f"{section}: {name}"].append((json.loads(metadata.get("offsets", "{}")).get(name), tensor))
+        if section == "state" and "tree" in metadata:
+            state |= _flat(section, json.loads(metadata["tree"]))
+    for name, own in parts.items():
+        places = [
+            tuple(slice(at, at + n) for at, n in zip(start or [0] * each.ndim, each.shape, strict=True))
+            for start, each in own
+        ]
+        whole = np.zeros([max(each.stop for each in axis) for axis in zip(*places, strict=True)], own[0][1].dtype)
+        for place, (_, tensor) in zip(places, own, strict=True):
+            whole[place] = tensor
+        state[name] = whole.tolist()
     return without_timings(state)
 
 

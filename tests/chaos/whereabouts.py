@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from plans import ENDING, EVALUATION, PRUNING, RESUME, SAVE, START_UP, STEP
+from plans import ENDING, EVALUATION, INFERENCE, PRUNING, RESUME, SAVE, START_UP, STEP
 
 _PHASE_AFTER = {"built": START_UP, "started": STEP, "evaluating": EVALUATION, "evaluated": STEP, "ended": ENDING}
+_PHASE_AFTER["predicting"] = INFERENCE
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Event:
 
 
 class Whereabouts:
-    def __init__(self):
+    def __init__(self, mode="train"):
+        self._trains = mode == "train"
         self.pids, self.phases, self.steps = {}, {}, {}
         self.began_at = None
         """The step that training went on from."""
@@ -31,7 +33,9 @@ class Whereabouts:
         """Returns the place of the event."""
         rank, thread = event.rank, (event.rank, event.thread)
         self.pids[rank] = event.pid
-        phase = self.phases[rank] = _PHASE_AFTER.get(event.what) or self.phases[rank]
+        if self._trains or event.what != "evaluated":
+            self.phases[rank] = _PHASE_AFTER.get(event.what) or self.phases[rank]
+        phase = self.phases[rank]
         in_checkpoint = event.path.startswith("checkpoints/")
         if event.what in ("started", "step"):
             self.steps[rank] = event.step
@@ -55,7 +59,7 @@ class Whereabouts:
         return self.phases.get(rank or 0, START_UP)
 
     def is_training(self, rank):
-        return self.phases.get(rank) in (STEP, EVALUATION)
+        return self._trains and self.phases.get(rank) in (STEP, EVALUATION)
 
     def steps_taken(self, rank):
         return self.steps[rank] - self.began_at if rank in self.steps else 0
