@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PROJECTS := pyproject.toml $(wildcard plugins/*/pyproject.toml)
 
-.PHONY: demo test extended quick gpu bench chaos
+.PHONY: demo test extended quick launchers gpu bench chaos
 
 # Trains examples/byte_lm. Run it again and it finds the run finished; remove runs/byte_lm to start over.
 demo: .venv/demo.stamp
@@ -23,10 +23,16 @@ quick: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/python -m pytest -q -n 2 -m "not slow and not extended"
 
-# The tests that need a CUDA device, and the GPU benchmark. Without one, the tests skip.
-gpu: .venv/dev.stamp
-	$(BIN)/python -m pytest -q -rs -m gpu
-	$(BIN)/python benchmarks/gpu.py
+# SLURM's daemons and torchrun's agents, on a network of their own with only loopback. It needs root, and Debian's
+# slurmctld, slurmd, slurm-client, munge and iproute2. SLURM resolves no name unless there is a second address.
+launchers: .venv/dev.stamp
+	unshare --net --uts --pid --fork --mount-proc sh -c \
+		'ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && "$$@"' - \
+		$(BIN)/python -m pytest -q tests/launchers $(LAUNCHERS)
+
+# A first verdict on a CUDA device within ten minutes. It uses the torch that $(PYTHON) has, and installs nothing.
+gpu:
+	$(PYTHON) tests/gpu_verdict.py
 
 # Drawbar beside its peers, in an environment of their own. Choose with, say, BENCH="step startup --markdown".
 bench: .bench/stamp

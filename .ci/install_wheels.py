@@ -26,11 +26,13 @@ if not core or not base.is_dir() or not tools.is_dir():
     sys.exit(f"Run the environments that this one depends on first: tox -e base,tools,wheels,{name}")
 (site_packages / "borrowed.pth").write_text(f"{tools}\n{base}\n" if for_tests else f"{base}\n")
 
-pattern = "*" if name in ("all", "types") else name.removeprefix("plugin-")
+has_own_torch = name.startswith("torch-")
+pattern = "*" if name in ("all", "types") or has_own_torch else name.removeprefix("plugin-")
 plugins = sorted(work_dir.glob(f"dist/drawbar_{pattern}-*.whl"))
 # Our own distributions are not on the index, so one that a plugin requires must be named too.
 needed = {wheel for plugin in plugins for wheel in required_wheels(plugin)}.difference(plugins)
 extra = "[test]" if for_tests else ""
 if not for_tests or (plugins and name != "types"):
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--constraint", "constraints.txt"]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
+    pip += [] if has_own_torch else ["--constraint", "constraints.txt"]
     subprocess.run([*pip, *core, *needed, *(f"{wheel}{extra}" for wheel in plugins)], check=True)

@@ -45,5 +45,5 @@ def first_step(bench: Bench) -> Iterator[Row]:
 
 def rows(bench: Bench) -> Iterator[Row]:
     yield from steps(bench)
-    if bench.device == "cpu" and not bench.tiny:
+    if not bench.tiny:
         yield from first_step(bench)

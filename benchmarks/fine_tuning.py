@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import operator
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -11,12 +12,13 @@ from benchmarks.lm_tasks import LMTask, Loop
 from benchmarks.measuring import Bench, Row, in_new_process
 
 
-def compare(bench: Bench, name: str, task: LMTask, peers: Mapping[str, Loop]) -> Iterator[Row]:
+def compare(bench: Bench, name: str, task: LMTask, peers: Mapping[str, Loop], rounds: int) -> Iterator[Row]:
     loops = {"Drawbar": lm_loops.with_drawbar, **peers}
     if bench.offline and not importlib.util.find_spec("trl"):
         loops = {each: loop for each, loop in loops.items() if not each.startswith("TRL")}
-    contenders = {each: partial(in_new_process, lm_tasks.measure, task, loop) for each, loop in loops.items()}
-    outcomes = bench.take_turns(contenders, rounds=3, warm_up=0)
+    apart = in_new_process if bench.device == "cpu" else operator.call  # a GPU's peak can be reset
+    contenders = {each: partial(apart, lm_tasks.measure, task, loop) for each, loop in loops.items()}
+    outcomes = bench.take_turns(contenders, rounds, warm_up=0)
     ours = outcomes.pop("Drawbar")
     for what, field, unit in (("pairs" if name == "DPO" else "targets", "speed", "/s"), ("peak memory", "memory", "B")):
         for peer, theirs in outcomes.items():
@@ -24,7 +26,7 @@ def compare(bench: Bench, name: str, task: LMTask, peers: Mapping[str, Loop]) ->
             yield Row(f"{name}: {what} / {peer}", *sides, unit)
 
 
-def rows(bench: Bench) -> Iterator[Row]:
+def rows(bench: Bench, rounds: int = 3) -> Iterator[Row]:
     peers: dict[str, Loop] = {
         "Trainer, grouped": partial(lm_loops.with_trainer, grouped=True),
         "TRL, grouped": lm_loops.with_trl,
@@ -38,4 +40,4 @@ def rows(bench: Bench) -> Iterator[Row]:
     }
     for name, (build, others) in cases.items():
         with bench.attempt(name):
-            yield from compare(bench, name, build(bench), others)
+            yield from compare(bench, name, build(bench), others, rounds)

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import peft
@@ -73,7 +74,9 @@ Loop = Callable[[LMTask, Any, Meter], None]
 
 
 def measure(task: LMTask, loop: Loop) -> Outcome:
-    """Call it in a new process. The memory is all of that process's, or on a GPU all that torch allocated there."""
+    """The memory is all of this process's, or on a GPU all that torch allocated there."""
+    if task.device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
@@ -122,8 +125,9 @@ def _turn(role: str, content: str) -> list[dict[str, str]]:
 def _task(bench: Bench, name: str | None, config: dict[str, Any], rows: list[Any], batch_size: int) -> LMTask:
     if name is None or bench.offline or bench.tiny:
         folder = str(bench.folder / f"model-{len(list(bench.folder.iterdir()))}")
-        in_new_process(_save_random_model, name := folder, bench.size(config, _TINY))
-    steps = WARM_UP + bench.size(3 if bench.device == "cpu" else 20, 1)
+        save = partial(_save_random_model, name := folder, bench.size(config, _TINY))
+        in_new_process(save) if bench.device == "cpu" else save()
+    steps = WARM_UP + bench.size(3 if bench.device == "cpu" else 10, 1)
     return LMTask(name, rows, bench.size(batch_size, 2), steps, bench.device)
 
 

@@ -89,22 +89,24 @@ class Saves:
 def with_drawbar(bench: Bench, frozen: bool = False, wide: bool = False, delay: int = 0) -> Saves:
     model, saves, never = network(bench, frozen, wide), Saves(bench.clock, delay), 10**9
     source = drawbar.TensorSource(torch.randn(64, model[0].in_features))
-    training = {"checkpoint_every_n": never, "checkpoint_max_to_keep": 1}
+    training = {"checkpoint_every_n": never, "checkpoint_max_to_keep": 1, "device": bench.device}
     with contextlib.suppress(Measured):
         tasks.fit(never, 8, training, model=model, loss=loss, train_data=source, callbacks=[saves])
     return saves
 
 
 def trained_state(bench: Bench) -> dict[str, Tensor]:
-    optimizer = tasks.fused_adamw(model := network(bench))
-    loss(model, torch.randn(8, model[0].in_features)).backward()
+    optimizer = tasks.fused_adamw(model := network(bench).to(bench.device))
+    loss(model, torch.randn(8, model[0].in_features, device=bench.device)).backward()
     optimizer.step()
     return state_of(model, optimizer)
 
 
 def by_copying(bench: Bench) -> float:
-    pairs = [(tensor.clone(), tensor) for tensor in trained_state(bench).values()]
-    copy_all = bench.timed(lambda: [buffer.copy_(tensor) for buffer, tensor in pairs])
+    pairs = [
+        (each.cpu().pin_memory() if each.is_cuda else each.clone(), each) for each in trained_state(bench).values()
+    ]
+    copy_all = bench.timed(lambda: [buffer.copy_(tensor, non_blocking=True) for buffer, tensor in pairs])
     return median(copy_all() for _ in range(SAVES))
 
 

@@ -137,11 +137,14 @@ def test_it_may_be_switched_on_and_off_at_a_stop(graphs):
 
 
 @pytest.mark.slow
-def test_generated_code_learns_and_resumes_with_the_same_bits():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_generated_code_learns_and_resumes_with_the_same_bits(device):
     def noisy(name):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 2)).double()
-        return trainer(name, steps=40, training={"train_log_every_n": 20}, model=model, optimizer={"lr": 0.03})
+        return trainer(
+            name, steps=40, training={"train_log_every_n": 20, "device": device}, model=model, optimizer={"lr": 0.03}
+        )
 
     noisy("whole").fit()
     for stop in (3, None):

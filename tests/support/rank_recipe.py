@@ -236,6 +236,21 @@ class Event:
                 os.kill(os.getpid(), signal.Signals[name])
 
 
+class Pause:
+    """Makes a step last, so that a launcher can act in mid-run."""
+
+    def __init__(self, seconds: float):
+        self.seconds = seconds
+
+    @drawbar.hookimpl
+    def on_step_end(self):
+        time.sleep(self.seconds)
+
+    @drawbar.hookimpl
+    def on_train_end(self):
+        time.sleep(10 * self.seconds)  # the launcher must wait for a job that is slow to leave
+
+
 class Outage:
     """One rank cannot upload one step's checkpoint, and only the first time."""
 

@@ -80,6 +80,14 @@ def test_a_head_may_be_frozen_or_have_an_adapter(folder_of, words, lora):
     assert assert_own_loss(model, batch_of(words))[0] <= 16
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_too(folder_of, words, monkeypatch):
+    monkeypatch.setattr("drawbar_hf.scoring._CHUNK_ON_ACCELERATOR", 0)
+    monkeypatch.setattr("drawbar_hf.grouping._CALL_ON_ACCELERATOR", (4, 0))
+    batch = {name: values.cuda() for name, values in batch_of(words).items()}
+    assert assert_own_loss(causal_lm(folder_of("gemma2")).cuda(), batch)[0] <= 16
+
+
 def test_a_z_loss_is_taken_in_chunks_too(folder_of, words):
     model, batch = causal_lm(folder_of("gemma2")), batch_of(words)
     model.z_loss_coefficient = 0.1
