@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import drawbar
 import tiny
@@ -128,6 +129,28 @@ def test_a_layer_that_a_hook_freezes_stops_moving(graphs):
     assert_same_as_eager(lambda: {"callbacks": [tiny.on("on_step_start", freeze)]})
 
 
+def test_shared_modules_and_tied_weights_stay_the_models_own(graphs):
+    def keys():
+        (model := tiny.network()).insert(1, shared := nn.Linear(8, 8).double()).insert(3, shared).insert(
+            4, nn.Linear(8, 8).double()
+        )
+        model[4].weight = shared.weight
+        return {"model": model}
+
+    assert all(type(each) is nn.Parameter for each in assert_same_as_eager(keys).model.parameters())
+    assert len(graphs) == 1
+
+
+def test_hooks_that_come_later_take_effect(graphs):
+    def add(run):
+        if run.step == 2:
+            run.model[0].register_forward_hook(lambda _, __, output: output / 2)
+        if run.step == 4:
+            run.optimizer.register_step_post_hook(lambda *_: run.model[0].bias.data.zero_() is None or None)
+
+    assert_same_as_eager(lambda: {"callbacks": [tiny.on("on_step_start", add)]})
+
+
 def test_it_may_be_switched_on_and_off_at_a_stop(graphs):
     (eager := trainer("eager", False)).fit()
     for how, stop in [("step", 2), (False, 4), ("step", None)]:
@@ -164,6 +187,16 @@ def with_gradient_hook():
     return model
 
 
+def with_penalty():
+    kept = []
+
+    def loss(model, batch):
+        kept[:] = kept or [model[0].weight]
+        return model(batch["x"]).square().mean() + kept[0].abs().sum()
+
+    return loss
+
+
 def branching(model, batch):
     return model(batch["x"]).sum() if batch["x"].sum() > 0 else model(batch["x"]).mean()
 
@@ -175,6 +208,11 @@ def branching(model, batch):
         ({"callbacks": {"look": tiny.on("on_batch_end", lambda: None)}}, "callbacks.look, whose hook on_batch_end"),
         ({"training": {"gradient_accumulation": 2}}, "with gradient_accumulation"),
         ({"model": {"use": with_gradient_hook}}, "a gradient hook"),
+        ({"loss": with_penalty()}, "keeps a parameter in a list"),
+        (
+            {"loss": lambda model, batch: checkpoint(model, batch["x"], use_reentrant=False).mean()},
+            "cannot be one graph",
+        ),
         ({"loss": branching}, "cannot be one graph: .*branching.*test_compiled_step.py"),
     ],
 )

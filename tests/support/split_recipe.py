@@ -1,6 +1,7 @@
 """A small float64 language model for tensor parallelism, with every kind of layer that can be split."""
 
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -102,7 +103,7 @@ class Loss:
         logits, targets = model(batch["tokens"]), batch["targets"]
         total = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum", label_smoothing=0.1)
         metrics = {"accuracy": (logits.argmax(-1) == targets).sum()}
-        if torch.is_grad_enabled() and getattr(logits, "gathered", None) is not None:
+        if torch.is_grad_enabled() and getattr(logits, "is_gathered", bool)():
             raise AssertionError("the logits were gathered")
         return drawbar.LossResult(total=total, weight=(targets >= 0).sum(), metrics=metrics, outputs={"logits": logits})
 
@@ -118,6 +119,32 @@ def gathering(model, batch, context):
 
 
 gathering.couples_samples = True
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def unusual(model, batch):
+    """It passes logits to a function of its own, writes through a view of them, and calls a layer of a pair alone."""
+    tokens, alone = batch["tokens"], model.blocks[0].mlp[0](model.embed(batch["tokens"])).square().mean()
+    (logits := model(tokens)).view(-1, VOCABULARY)[:, 3] = -5.0
+    entropy = functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+    return entropy + alone + Reversed.apply(model(tokens)).tanh().mean()
+
+
+class Unseeded:
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        return rows()[random.SystemRandom().randrange(30)]
 
 
 class LogitSum:

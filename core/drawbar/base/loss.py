@@ -32,7 +32,8 @@ class LazyOutputs(Mapping[str, Any]):
     """`outputs` that are costly, each as a function. They are computed only if a metric or a hook gets the result."""
 
     def __init__(self, /, **functions: Callable[[], Any]) -> None:
-        self._functions, self._values = functions, dict[str, Any]()
+        self._functions = functions
+        self._values: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from drawbar.base.errors import DrawbarError
+from drawbar.base.errors import ConfigError, DrawbarError
 from drawbar.base.tree import copied
 from drawbar.comm.mesh import Mesh
 from drawbar.comm.rank_consistency import require_same_samples
 from drawbar.data.dummy_batches import DummyBatches
 from drawbar.data.plan import Cursor, Planner, Samples, span
 from drawbar.data.reading import BatchPart, Given, Key
+from drawbar.data.sample_content import digest
 from drawbar.data.sample_keys import is_skipped
 from drawbar.data.source import BoundSource
 from drawbar.data.split import Splitter
@@ -53,6 +54,7 @@ class BatchFetcher:
         self.mesh = mesh
         self._passes: dict[str, Stream] = {}
         self._compared: set[str] = set()
+        self._shared_batches: Counter[str] = Counter()
         self.workers, self.sources = workers, workers.reader.sources
         self.current = Batch([], None)
         """The batch that was last handed out."""
@@ -92,10 +94,21 @@ class BatchFetcher:
             parts[number] = parts[number]._replace(data=data)
         if given and self._dummy_batches.lacks(source):
             self._dummy_batches.keep(source, parts[0].data)
+        if self.mesh and self.mesh.tensor_size > 1:
+            self._compare_shared(self.mesh, source, parts)
         self.current = Batch(
             parts, source.name if unmixed else None, self.splitter.shares(samples) if training else None
         )
         return self.current
+
+    def _compare_shared(self, mesh: Mesh, source: BoundSource, parts: list[BatchPart]) -> None:
+        """Ranks that split a layer each read the batch. Early ones are compared, and then one in a hundred."""
+        count = self._shared_batches[source.path] = self._shared_batches[source.path] + 1
+        if count.bit_count() == 1 or count % 100 == 0:
+            digests = mesh.gather(digest([part.data for part in parts]))
+            if any(each != digests[rank - rank % mesh.tensor_size] for rank, each in enumerate(digests)):
+                advice = "Draw from torch's, NumPy's or Python's global generator, which are seeded for each sample."
+                raise ConfigError(f"gives different batches to ranks that split a layer. {advice}", source.path)
 
     def on_device(self, part: BatchPart) -> Any:
         # A dummy batch is used again, so the loss gets containers of its own.

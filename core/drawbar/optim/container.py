@@ -64,7 +64,11 @@ class Optimizers:
         # Only these are known to leave everything untouched when told of an overflow on the device.
         self.honour_found_inf = all(map(_is_fused_adam, optimizers))
         self._needing_closure = set(filter(_needs_closure, optimizers))
-        self._on_several_meshes = set(filter(_has_several_meshes, optimizers))
+        # Only torch's own are known to keep nothing in their groups, which can thus be cut up.
+        mixed = [each for each in optimizers if len(set(map(_mesh_of, parameters_of(each)))) > 1]
+        self._on_several_meshes = {each for each in mixed if type(each).__module__.startswith("torch.optim.")}
+        for group in (group for each in mixed if each not in self._on_several_meshes for group in each.param_groups):
+            group.update({"foreach": False} if group.get("foreach") else {})
         self._selections: dict[tuple[str, ...] | None, Selection] = {}
 
     def _build_rates(self, number: int) -> Iterator[Rate]:
@@ -314,12 +318,6 @@ def _is_fused_adam(optimizer: Optimizer) -> bool:
 
 def _mesh_of(parameter: Tensor) -> object:
     return getattr(parameter, "device_mesh", None)
-
-
-def _has_several_meshes(optimizer: Optimizer) -> bool:
-    """Only torch's own are known to keep nothing in their groups."""
-    is_of_torch = type(optimizer).__module__.startswith("torch.optim.")
-    return is_of_torch and len(set(map(_mesh_of, parameters_of(optimizer)))) > 1
 
 
 def _by_mesh(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import disable_saved_tensors_hooks
 
 from drawbar.base.errors import ConfigError
 from drawbar.base.loss import LossResult, nonzero
@@ -25,6 +26,7 @@ from drawbar.train.step_graph import Layout, StepGraph
 
 _KEY = "training.compile"
 _INSTEAD = "`compile: true` compiles the loss and the model, and allows that."
+_NO_RECOMPUTING = "it has activation checkpointing, or other hooks on saved tensors."
 _HOOKS_IN_STEP = ("on_batch_end", "on_before_optimizer_step", "on_gradient_norm")
 _CONSTANT = re.compile(
     r"^(states|optimizers|options)\b|G\['(__import_(torch|drawbar)(_dot_\w+)?|(?!__import_)\w+)'\]|__import__\('torch'\)"
@@ -37,13 +39,14 @@ class CompiledStep:
             raise ConfigError(f"cannot be `step` {obstacle}. {_INSTEAD}", _KEY)
         self._setup, self._job, self._runner = setup, setup.job, setup.job.runner
         self._on_host = reads_on_host(self._runner.mesh.device)
-        self._graphs: dict[bool, Callable[..., Any]] = {}
+        self._graphs: dict[tuple[bool, ...], Callable[..., Any]] = {}
         self._error: Exception | None = None
 
     def run(self, batch: Batch, record: StepRecord) -> bool:
         """False for a batch that is left to the eager step: a short one, which would need a graph of its own."""
         job, runner, (part,) = self._job, self._runner, batch.parts
-        if not part.size or part.dropped:
+        # Even a dynamic graph takes a size of 1 for a constant.
+        if part.dropped or part.size < min(job.config.training.largest_batch_size, 2):
             return False
         if (has_varied := runner.shapes.has_varied(f"step {batch.source}", part.data, unless_short=True)) is None:
             return False
@@ -53,12 +56,13 @@ class CompiledStep:
             raise ConfigError(f"cannot be `step` with a gradient hook on a parameter. {_INSTEAD}", _KEY)
         self._current = data, size = job.fetcher.on_device(part), part.size
         context = runner.context_for(MAIN_LOSS, size, job.progress.step, True, batch.source)
-        # `context.step` is a number, for each value of which a static graph would be compiled anew.
-        graph = self._graphs[has_varied or context is not None]
         traced = None if any(self._optimizer_hooks) else self._traced
+        # `context.step` is a number, for each value of which a static graph would be compiled anew.
+        graph = self._compiled(has_varied or context is not None, traced is not None)
         arguments = (traced, traced.states(), traced.options()) if traced else (None, [], None)
         try:
-            with torch.no_grad():
+            # torch.func turns those hooks off, and after a failed trace it would leave them so.
+            with torch.no_grad(), disable_saved_tensors_hooks(_NO_RECOMPUTING):
                 logged, layout, gradients = graph(self._graph, data, size, context, *arguments)
         except Exception as error:
             raise self._explained(error) from None
@@ -92,12 +96,21 @@ class CompiledStep:
             for each in optimizers.optimizers
             for register in (each.register_step_pre_hook, each.register_step_post_hook)
         ]
-        # torch keeps a few graphs for each code object, which all trainers of a process would have to share.
-        step = StepGraph.step
-        options: dict[str, Any] = {"cpp_wrapper": True, "guard_filter_fn": _needed_guards}
-        for dynamic in (False, True):
-            own = types.FunctionType(step.__code__.replace(), step.__globals__)
-            self._graphs[dynamic] = torch.compile(own, fullgraph=True, dynamic=dynamic, options=options)
+        self._module_hooks = [
+            hook_table(register)
+            for each in [*self._graph.modules(), *(m for root in self._runner.frozen.values() for m in root.modules())]
+            if not isinstance(each, torch.jit.ScriptModule)
+            for register in (each.register_forward_pre_hook, each.register_forward_hook)
+        ]
+
+    def _compiled(self, dynamic: bool, traces_optimizers: bool) -> Callable[..., Any]:
+        """torch would not notice a module's first hook."""
+        if (key := (dynamic, traces_optimizers, *map(bool, self._module_hooks))) not in self._graphs:
+            # torch keeps a few graphs for each code object, which all trainers of a process would have to share.
+            own = types.FunctionType(StepGraph.step.__code__.replace(), StepGraph.step.__globals__)
+            options: dict[str, Any] = {"cpp_wrapper": True, "guard_filter_fn": _needed_guards}
+            self._graphs[key] = torch.compile(own, fullgraph=True, dynamic=dynamic, options=options)
+        return self._graphs[key]
 
     def _find_reached(self) -> tuple[int, ...]:
         """An eager pass. torch.func gives an unused parameter zeros, with which its optimizer would move it."""
@@ -108,8 +121,14 @@ class CompiledStep:
                 total, result = self._runner.run_loss(MAIN_LOSS, copied(data), size, *context)
                 if not total.requires_grad:
                     require_no_weight(result, optimizers.select(), MAIN_LOSS)
-                self._runner.mesh.backend.backward(total)
-                return tuple(slot for slot, each in enumerate(optimizers.parameters) if each.grad is not None)
+                trained = {slot: each for slot, each in enumerate(optimizers.parameters) if each.requires_grad}
+                copies = {slot: each.detach().requires_grad_() for slot, each in trained.items()}
+                given = self._runner.context_for(MAIN_LOSS, size, *context)
+                self._runner.mesh.backend.backward(self._graph.call_with(copies, copied(data), size, given)[0].total)
+                if any(each.grad is not None for each in trained.values()):
+                    message = "while the loss or the model keeps a parameter in a list or a variable of its own"
+                    raise ConfigError(f"cannot be `step` {message}. Read it from its module each time.", _KEY)
+                return tuple(slot for slot, each in copies.items() if each.grad is not None)
         except Exception as error:
             self._error = error
             raise
@@ -124,9 +143,11 @@ class CompiledStep:
 
     def _explained(self, error: Exception) -> Exception:
         """The loss's own error as it is, and the compiler's as a refusal."""
-        if self._error or not type(error).__module__.startswith("torch._"):
+        if _NO_RECOMPUTING in str(self._error):
+            cause = _NO_RECOMPUTING
+        elif self._error or not (type(error).__module__.startswith("torch._") or "torch.func" in str(error)):
             return self._error or error
-        if "recompile" in type(error).__name__.lower():
+        elif "recompile" in type(error).__name__.lower():
             cause = "Python values that the step reads keep changing, and each needs a new graph. Keep them in tensors."
         else:
             lines = str(error).strip().splitlines()

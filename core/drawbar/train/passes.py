@@ -34,9 +34,12 @@ class MicroBatch:
         self.total: Tensor | None = None
         self.result: LossResult | None = None
 
-    def loss(self, all_gather: AllGather | None = None) -> Tensor:
-        """Run the loss, and return its sum over this micro-batch. `all_gather` replaces `context.all_gather`."""
-        self.total, self.result = self._passes.run_loss(self, all_gather)
+    def loss(self, all_gather: AllGather | None = None, with_outputs: bool = False) -> Tensor:
+        """Run the loss, and return its sum over this micro-batch.
+
+        `all_gather` replaces `context.all_gather`. `with_outputs` has `LazyOutputs` computed for `result`.
+        """
+        self.total, self.result = self._passes.run_loss(self, all_gather, with_outputs)
         return self.total
 
 
@@ -79,9 +82,11 @@ class Passes:
                 self._buffers.restore()
             return self._run_apart(function, sync, replay) if fixed else self._run_in_turn(function, sync, replay)
 
-    def run_loss(self, batch: MicroBatch, all_gather: AllGather | None) -> tuple[Tensor, LossResult]:
+    def run_loss(
+        self, batch: MicroBatch, all_gather: AllGather | None, with_outputs: bool
+    ) -> tuple[Tensor, LossResult]:
         context = self._job.progress.step, True, self._job.fetcher.source, all_gather
-        is_read = "on_batch_end" in self._job.hooks.reading_results
+        is_read = with_outputs or "on_batch_end" in self._job.hooks.reading_results
         total, result = self._runner.run_loss(
             self.path, batch.data, batch.size, *context, term_weights=self._terms, with_outputs=is_read
         )

@@ -246,7 +246,7 @@ class Step:
         job, scalars, gradients, scale = self._job, self._setup.scalars, self._setup.gradients, self._scale
         mesh, is_first = job.runner.mesh, passes.path not in self._record.passes
         (parts, shares, order), ordered = self._data, None
-        if shares is not None and order is not None and not gradients.sharded:
+        if shares is not None and order is not None and not gradients.sharded and mesh.tensor_size == 1:
             ordered = OrderedGradients(mesh, shares, selection.parameters, self._setup.sparse)
         rows: dict[int, list[Number]] = {}  # the loss, the weight and the faults of each micro-batch
         unused: set[Tensor] | None = None
@@ -281,6 +281,8 @@ class Step:
         faults: Number = self._backup.became_nonfinite() if self._backup else 0
         if self._setup.overflows:
             faults = faults + self._setup.overflows()
+        if mesh.tensor_size > 1 and (self._backup or self._setup.overflows):  # each rank has looked at its own part
+            faults = scalars.sum_over_shards(faults)
         rows.setdefault(next(iter(rows), 0), [0.0, 0.0, 0.0])[2] = faults
         total, weight, faults = gradients.all_reduce(selection.parameters, unused, rows, order)
         weightless = (passes.term_weight if passes.has_terms else weight) == 0

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,14 +32,33 @@ class StepGraph(nn.Module):
         self.model, self.loss = runner.model, runner.losses[MAIN_LOSS]
         self._precision, self._device, self._max_norm = runner.precision, runner.mesh.device, max_norm
         self._wide = torch.float32 if self._device.type == "mps" else torch.float64
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self.named_parameters()}
-        self._trained, self._names = list(parameters), [names[parameter] for parameter in parameters]
+        self._trained = list(parameters)
+        # Where each tensor is registered. A tied one has several names, but a module that is used twice has one.
+        names: dict[Tensor, list[str]] = defaultdict(list)
+        for prefix, module in self.named_modules():
+            for own in (module.named_parameters, module.named_buffers):
+                for name, tensor in own(prefix, recurse=False, remove_duplicate=False):
+                    names[tensor].append(name)
+        self._names = [names[each] for each in self._trained]
+        self._buffer_names = [names[each] for each in self.buffers()]
         self._find_reached = torch.compiler.assume_constant_result(lambda: find_reached())
 
     def forward(self, data: Any, size: int, context: LossContext | None) -> LossResult:
         with self._precision.autocast(self._device):
             result = self.loss(self.model, data) if context is None else self.loss(self.model, data, context=context)
         return result if isinstance(result, LossResult) else LossResult.from_mean(result.reshape(()), weight=size)
+
+    def call_with(
+        self, weights: Mapping[int, Tensor], data: Any, size: int, context: LossContext | None
+    ) -> tuple[LossResult, list[Tensor]]:
+        """The loss with these weights by slot, and what it makes of copies of the buffers."""
+        tensors = {name: each for slot, each in weights.items() for name in self._names[slot]}
+        for names, buffer in zip(self._buffer_names, self.buffers(), strict=True):
+            tensors.update(
+                dict.fromkeys(names, buffer.clone())
+            )  # torch.func allows writes only to what was made inside
+        result = torch.func.functional_call(self, tensors, (data, size, context), tie_weights=False)
+        return result, [tensors[names[0]] for names in self._buffer_names]
 
     def step(
         self,
@@ -55,20 +75,17 @@ class StepGraph(nn.Module):
         and then the pairs of the layout.
         """
         wanted = [each.requires_grad for each in self._trained]  # reading it makes a change compile a new graph
-        slots, buffers = [slot for slot in self._find_reached() if wanted[slot]], dict(self.named_buffers())
+        slots, buffers = [slot for slot in self._find_reached() if wanted[slot]], list(self.buffers())
         layout: list[tuple[str, bool]] = []
 
         def run(weights: list[Tensor]) -> tuple[Tensor, tuple[list[Tensor], list[Tensor]]]:
-            # Copies, since torch.func lets a module change only tensors that were made inside.
-            tensors = {name: buffer.clone() for name, buffer in buffers.items()}
-            tensors.update({self._names[slot]: each for slot, each in zip(slots, weights, strict=True)})
-            result = torch.func.functional_call(self, tensors, (data, size, context))
+            result, changed = self.call_with(dict(zip(slots, weights, strict=True)), data, size, context)
             pairs = [*result.terms.values()]
             pairs += [each if isinstance(each, tuple) else (each, result.weight) for each in result.metrics.values()]
             layout.extend([*((name, True) for name in result.terms), *((name, False) for name in result.metrics)])
             counted = sum(weight for _, weight in result.terms.values()) if result.terms else result.weight
             numbers = [self._number(each) for each in (result.weight, counted, *(n for pair in pairs for n in pair))]
-            return result.total.reshape(()), (numbers, [tensors[name] for name in buffers])
+            return result.total.reshape(()), (numbers, changed)
 
         weights = [self._trained[slot] for slot in slots]
         gradients, (total, (numbers, changed)) = torch.func.grad_and_value(run, has_aux=True)(weights)
@@ -78,11 +95,11 @@ class StepGraph(nn.Module):
         if self._max_norm is not None:
             gradients = [each * (self._max_norm / (norm + 1e-6)).clamp(max=1.0) for each in gradients]
         skipped = ~(total + weight + norm).isfinite()
-        for before, after in zip(buffers.values(), changed, strict=True):
+        for before, after in zip(buffers, changed, strict=True):
             if before.is_floating_point():  # a constant mask may hold infinities
                 skipped = skipped | (before.isfinite() & ~after.isfinite()).any()
         held = skipped | (counted <= 0)
-        for before, after in zip(buffers.values(), changed, strict=True):
+        for before, after in zip(buffers, changed, strict=True):
             before.copy_(torch.where(held, before, after))
         logged = torch.stack([total, weight, norm, self._number(skipped), self._number(held), *pairs])
         if optimizers is None:

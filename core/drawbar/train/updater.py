@@ -134,7 +134,7 @@ def _overflow_check(job: Job, gradients: Gradients, limit: float | None) -> Call
     training, ranks = job.config.training, job.runner.mesh.data_size
     if limit is None or (ranks * training.gradient_accumulation == 1 and not training.micro_batch_size):
         return None
-    if not training.sums_in_order or gradients.sharded:
+    if not training.sums_in_order or gradients.sharded or job.runner.mesh.tensor_size > 1:
         limit /= ranks  # backends average over ranks
     # Autocast narrows the layers that multiply matrices, and neither embeddings nor norms.
     layers = [each for each in job.runner.model.modules() if not isinstance(each, nn.Embedding | nn.EmbeddingBag)]

@@ -47,6 +47,9 @@ class GradStats:
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
+        # Shares that were saved under another tensor_parallel have reached several ranks or none.
+        self._layout = run.world_size // run.data_size
+        self._shares = [share for share in self._shares if share.get("layout", 1) == self._layout]
         self._parameters: dict[str, list[Tensor]] = defaultdict(list)
         for name, parameter in run.parameters().items():
             self._parameters[".".join((name.rpartition(".")[0] or name).split(".")[: self.depth])].append(parameter)
@@ -92,7 +95,13 @@ class GradStats:
             squares = {module: next(values) for module in each.modules}
             if not skipped:
                 self._shares.append(
-                    {"step": each.step, "update": each.update, "source": each.source, "squares": squares}
+                    {
+                        "step": each.step,
+                        "update": each.update,
+                        "source": each.source,
+                        "squares": squares,
+                        "layout": self._layout,
+                    }
                 )
         return {"shares": self._shares}
 

@@ -56,16 +56,23 @@ def test_a_gathering_loss_with_a_gradient_penalty_matches_one_process(count, bac
     [
         (2, DDP, {"loss": "split_recipe:gathering"}),
         (4, FSDP | {"build_on_meta": True}, {}),
+        (2, DDP, {"loss": "split_recipe:unusual"}),
         (2, DDP, {"optimizer": "muon"}),
         (2, DDP, {"optimizer": {"use": "sgd", "momentum": 0.9}, "training": {"micro_batch_size": 3}}),
     ],
-    ids=["penalty", "on meta", "muon", "sgd"],
+    ids=["penalty", "on meta", "unusual", "muon", "sgd"],
 )
 def test_float32_matches_to_rounding(count, backend, keys):
     keys = keys | {"model": {"use": "split_recipe:build", "double": False}}
     drawbar("run", write_config("single", backend=backend, **keys))
     on_ranks(count, "run", write_config(backend=backend, **keys))
     assert_same_results("run", tolerance=1e-3 if keys.get("optimizer") == "muon" else 2e-5)  # Muon works in bfloat16
+
+
+@pytest.mark.slow
+def test_ranks_that_would_split_a_layer_over_different_batches_are_refused():
+    config = write_config(backend=DDP, train_data={"use": "split_recipe:Unseeded"})
+    assert "different batches to ranks that split a layer" in on_ranks(2, "run", config, code=2).err
 
 
 @pytest.mark.slow
@@ -92,7 +99,7 @@ def initialized(kind):
     if kind == "scaled":
         nn.init.uniform_(model[0].weight, -1, 1)
         model[0].weight.data.mul_(0.1)
-        model[0].weight.data[3:20].zero_()
+        model[0].weight.data[3:20] = 0
     elif kind == "xavier":
         nn.init.xavier_normal_(model[0].weight)
     elif kind == "read":

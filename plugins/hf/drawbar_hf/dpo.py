@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
+from transformers import PreTrainedConfig
 
 import drawbar
 from drawbar_hf import auxiliary
@@ -21,6 +22,7 @@ from drawbar_hf.scoring import score
 from drawbar_hf.sources import IGNORED
 from drawbar_hf.tokenizer import digest_of
 
+_NOISE = ("dropout", "dropout_prob", "layerdrop", "jitter_noise")
 _OF_ADAPTER = ("lora_", "modules_to_save", "trainable_tokens")
 _INITIALIZERS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _USE_FROZEN = "Put a copy of the model under `frozen.reference`."
@@ -45,12 +47,14 @@ class DPOLoss(ChecksSources):
     @drawbar.hookimpl
     def on_model_built(self, model: nn.Module) -> None:
         """Dropout would move the model away from the reference, by noise as large as the margins."""
-        for module in model.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
-            for name, value in list(vars(module).items()):
-                if name.endswith("dropout") and isinstance(value, float):
-                    setattr(module, name, 0.0)
+        configs = [
+            module.config for module in model.modules() if isinstance(vars(module).get("config"), PreTrainedConfig)
+        ]
+        for owner in (*model.modules(), *configs):
+            for name, value in list(vars(owner).items()):
+                is_rate = name == "p" if isinstance(owner, nn.Dropout) else name.endswith(_NOISE)
+                if is_rate and isinstance(value, float):
+                    setattr(owner, name, 0.0)
 
     def __call__(self, model: Any, batch: Any, context: drawbar.LossContext | None = None) -> drawbar.LossResult:
         inputs = {name: values.flatten(0, 1) for name, values in inputs_of(batch).items()}

@@ -22,7 +22,8 @@ from drawbar_hf.tokenizer import TokenizerChoice, load_tokenizer
 from drawbar_tables import ReadOptions
 
 _ANSWERS, _OPENAI_ANSWERS = ("chosen", "rejected"), ("preferred_output", "non_preferred_output")
-_PROMPTS = ("prompt", "conversations", "messages")
+_PROMPTS = ("prompt", "question", "conversations", "messages")
+_CHATS = _PROMPTS[2:]
 _BESIDE_PROMPT = (*CONTEXT, "tools", "functions")
 
 
@@ -106,7 +107,14 @@ def _answer_rows(row: Row) -> list[Row]:
         fields = {"prompt": request.get("messages"), "tools": request.get("tools")}
         return [_row(row, fields | {"completion": _parsed(row, row.require(name))}) for name in _OPENAI_ANSWERS]
     answers = [_parsed(row, row.require(name)) for name in _ANSWERS]
-    prompt = next((_parsed(row, value) for name in _PROMPTS if (value := row.get(name)) not in (None, "")), None)
+    field = next((name for name in _PROMPTS if row.get(name) not in (None, "")), None)
+    prompt = field and _parsed(row, row.get(field))
+    if field and isinstance(prompt, list):
+        prompt = messages_in(_row(row, {field: prompt}), field)
+        if field in _CHATS and prompt[-1]["role"] == "assistant":  # the chat as it went on with the chosen answer
+            prompt = prompt[:-1]
+    elif field == "question":  # as in Orca's pairs, which come with a `system`
+        prompt = [{"role": "user", "content": prompt}]
     if all(isinstance(answer, str) for answer in answers):
         if prompt is None and beside["instruction"] is not None:
             return [_row(row, beside | {"output": answer}) for answer in answers]
@@ -142,6 +150,8 @@ def _split_chats(row: Row, chats: list[list[Any]], prompt: Any) -> tuple[list[An
         )
     if isinstance(prompt, str):
         check_included(row, "\n".join(str(with_text(each)["content"]) for each in chosen[:shared]), ["prompt"])
+    elif prompt and any(message not in chosen[:shared] for message in prompt):
+        raise row.error("its prompt has a message that the two chats lack. Give the prompt in one of the two places.")
     return chosen[:shared], [chat[shared:] for chat in chats]
 
 

@@ -51,7 +51,7 @@ def chunk_size(head: Head, hidden: Tensor) -> int:
 
 
 def _score(head: Head, hidden: Tensor, targets: Tensor, z_coefficient: float) -> tuple[Tensor, Tensor]:
-    logits = widened(head.logits(hidden))
+    logits = widened(hidden) if head.layer is None else head.transform(widened(head.layer(hidden)))
     losses = cross_entropy(logits, targets, reduction="none")
     return losses + z_coefficient * z_loss(logits) if z_coefficient else losses, logits.detach().argmax(-1) == targets
 
@@ -65,16 +65,19 @@ class _WithGradient(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         assert head.layer is not None
         losses, correct, of_hidden, of_trained = [], [], torch.empty_like(hidden), list[Tensor]()
+        names = [name for name, each in head.layer.named_parameters() if each.requires_grad]
+        own_weights = [each.detach().requires_grad_() for each in trained]  # which have no gradient hooks
         for rows in _slices(len(hidden), chunk_size(head, hidden)):
             with torch.enable_grad():
-                raw = head.layer(chunk := hidden[rows].detach().requires_grad_())
+                chunk = hidden[rows].detach().requires_grad_()
+                raw = torch.func.functional_call(head.layer, dict(zip(names, own_weights, strict=True)), chunk)
             # A linear layer's backward pass does not read its output, which can thus turn into its gradient.
             values = widened(raw.detach()) if type(head.layer) is nn.Linear else widened(raw.detach()).clone()
             own = _score_in_place(head, values, targets[rows], z_coefficient)
             losses.append(own.losses)
             correct.append(own.correct)
             of_hidden[rows], *parts = torch.autograd.grad(
-                raw, [chunk, *trained], values.to(raw.dtype), materialize_grads=True
+                raw, [chunk, *own_weights], values.to(raw.dtype), materialize_grads=True
             )
             of_trained = [*map(Tensor.add_, of_trained, parts)] if of_trained else [*map(widened, parts)]
             del raw, values, parts  # so that the next chunk gets their memory

@@ -80,6 +80,11 @@ def test_a_head_may_be_frozen_or_have_an_adapter(folder_of, words, lora):
     assert assert_own_loss(model, batch_of(words))[0] <= 16
 
 
+def test_a_gradient_hook_on_the_head_runs_once(folder_of, words):
+    (model := causal_lm(folder_of("llama"))).lm_head.weight.register_hook(lambda gradient: gradient / 2)
+    assert_own_loss(model, batch_of(words))
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_too(folder_of, words, monkeypatch):
     monkeypatch.setattr("drawbar_hf.scoring._CHUNK_ON_ACCELERATOR", 0)

@@ -71,6 +71,14 @@ def test_it_starts_at_the_reference_learns_and_is_the_same_under_accumulation(gp
     torch.testing.assert_close(saved_tensors("run4"), saved_tensors("run1"))
 
 
+def test_in_bfloat16_a_new_adapter_starts_with_no_margin(folder_of, words):
+    model, source = (
+        causal_lm(folder_of("gemma2"), lora={}, dtype="bfloat16"),
+        PreferenceSource(dataset=preferences(5), tokenizer=words),
+    )
+    assert DPOLoss()(model, source.collate_samples(list(source))).outputs["margins"].abs().max() < 1e-5
+
+
 @pytest.mark.parametrize(
     ("lora", "cause"),
     [
@@ -91,6 +99,8 @@ FORMS = {
     "answers as text": {"prompt": [USER], "chosen": "cat runs", "rejected": "dog"},
     "whole chats": {"chosen": [USER, GOOD], "rejected": [USER, BAD]},
     "UltraFeedback": {"prompt": "red", "chosen": [USER, GOOD], "rejected": [USER, BAD], "messages": [USER, GOOD]},
+    "the chat beside": {"messages": [USER, GOOD], "chosen": [GOOD], "rejected": [BAD]},
+    "Orca": {"system": "", "question": "red", "chosen": "cat runs", "rejected": "dog"},
     "Alpaca": {"instruction": "red", "input": "", "chosen": "cat runs", "rejected": "dog"},
     "OpenAI": {"input": {"messages": [USER]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
     "ShareGPT": {
@@ -135,6 +145,7 @@ def test_plain_texts_need_no_template_and_may_hold_their_prompt(words, row):
         ({"chosen": [USER, GOOD], "rejected": [turn("user", "blue"), BAD]}, "differ in message 1"),
         ({"prompt": "green", "chosen": [USER, GOOD], "rejected": [USER, BAD]}, "'prompt' would be left out"),
         ({"system": "green", "prompt": "red", "chosen": " cat", "rejected": " dog"}, "'system' would be left out"),
+        ({"prompt": [turn("system", "green")], "chosen": [USER, GOOD], "rejected": [USER, BAD]}, "the two chats lack"),
         ({"prompt": "red", "chosen": 1, "rejected": 0}, "'chosen' must be"),
     ],
 )

@@ -66,7 +66,7 @@ def classes_last(logits: Tensor, class_dim: int) -> Tensor:
         raise drawbar.ConfigError(
             f"logits of shape {list(logits.shape)} have no classes in dimension {class_dim}", "loss.class_dim"
         )
-    return logits.movedim(class_dim, -1)
+    return logits if class_dim == -1 else logits.movedim(class_dim, -1)
 
 
 def widened(weights: Tensor) -> Tensor:

@@ -69,7 +69,9 @@ class WeightedSum:
         if len(labelled := [result for result in results.values() if "targets" in result.outputs]) == 1:
             # Also under their plain names, so that metrics need no `term` option.
             outputs |= {key: functools.partial(labelled[0].outputs.get, key) for key in labelled[0].outputs}
-        return drawbar.LossResult.from_terms(terms, metrics=metrics, outputs=drawbar.LazyOutputs(**outputs))
+        is_lazy = any(isinstance(result.outputs, drawbar.LazyOutputs) for result in results.values())
+        given = drawbar.LazyOutputs(**outputs) if is_lazy else {key: read() for key, read in outputs.items()}
+        return drawbar.LossResult.from_terms(terms, metrics=metrics, outputs=given)
 
     def _results(
         self, model: nn.Module, batch: Any, context: drawbar.LossContext | None

@@ -132,8 +132,10 @@ def _redo(assembly: Assembly, parent: Location, route: Route, how: Redo) -> None
         loop, changes = redo.restored_loop(past, parent, route, how, redo.RowWatcher(compare), last, stack)
         if changes:
             raise refusal("".join(f"\n  {change}" for change in changes))
-        ranks = route.reference["world_size"] if route.reference else None
-        if ranks not in (None, loop.job.runner.mesh.world_size) and not past.training.micro_batch_size:
+        ranks, mesh = route.reference["world_size"] if route.reference else None, loop.job.runner.mesh
+        if route.reference and route.reference["tensor_size"] != mesh.tensor_size:
+            _log.warning("%s had another tensor_parallel, so any noise in these steps differs.", parent)
+        elif ranks not in (None, mesh.world_size) and not past.training.micro_batch_size:
             _log.warning(
                 "%s had %s. Without micro_batch_size, any noise in these steps differs.",
                 parent,

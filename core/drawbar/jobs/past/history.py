@@ -89,6 +89,8 @@ class History:
         logged = {number: row for number, row in self.rows.items() if begun < number < next_change}
         known_by = reference or start or later
         facts = {key: known_by.manifest[key] for key in ("signature", "world_size")} if known_by else None
+        if facts and known_by:
+            facts["tensor_size"] = known_by.manifest.get("tensor_size", 1)
         return Route(step, begun, settings, accepted, logged, facts, nearest)
 
     def _lost_a_checkpoint(self, step: int, settings: str | None) -> bool:

@@ -143,6 +143,8 @@ def _replay(
     notes = [f"The run computed something else: {change}" for change in changes]
     if (ranks := _ranks_of(route)) > 1 and not past.training.micro_batch_size:
         notes.append(f"The run had {ranks} ranks and no micro_batch_size, so any noise and running statistics differ.")
+    if route.reference and route.reference["tensor_size"] > 1:
+        notes.append("The run had tensor_parallel, so any dropout between its split layers differs.")
     logged, row = route.logged.get(logged_step or 0), rows.get(logged_step or 0)
     match: Literal["same", "rounding", "differs"] | None = None
     if logged and row:
@@ -175,4 +177,4 @@ def _in_one_process(config: Config, origin: Origin, route: Route, parts: int | N
 
 
 def _ranks_of(route: Route) -> int:
-    return int(route.reference["world_size"]) if route.reference else 1
+    return int(route.reference["world_size"] // route.reference["tensor_size"]) if route.reference else 1

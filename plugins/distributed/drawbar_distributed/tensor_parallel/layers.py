@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -13,31 +12,37 @@ from torch.overrides import TorchFunctionMode
 
 from drawbar_distributed.collectives import uncompiled
 from drawbar_distributed.tensor_parallel.group import TensorGroup
-from drawbar_distributed.tensor_parallel.logits import split_logits
+from drawbar_distributed.tensor_parallel.logits import gather_all, split_logits
 from drawbar_distributed.tensor_parallel.plan import Split
+
+if TYPE_CHECKING:
+    from drawbar_distributed.tensor_parallel.pairs import Pair
 
 
 class SplitLayer(TorchFunctionMode):
     """It takes over the layer's call of `linear`, `embedding` or `embedding_bag`, so a subclass may do more around it.
 
-    A layer takes and gives whole tensors, unless it `keeps_columns`. A rowwise one also takes such columns.
+    A layer takes and gives whole tensors. Only in a `Pair` may a colwise one hand its own columns to a rowwise one.
     """
 
-    def __init__(self, split: Split, group: TensorGroup) -> None:
+    def __init__(self, split: Split, group: TensorGroup, is_head: bool) -> None:
         super().__init__()
-        self.split, self.keeps_columns = split, False
-        self.observe: Callable[[SplitLayer, Tensor], None] = lambda layer, inputs: None
-        """Called with what a linear layer multiplies."""
+        self.split, self.pair = split, cast("Pair | None", None)
         self._group, self._forward, self._colwise = group, split.layer.forward, split.style == "colwise"
+        self._is_head, self._is_compiled = is_head, False
         self._own = {functional.linear: self._linear, functional.embedding: self._lookup}
         self._own[functional.embedding_bag] = self._bag
         split.layer.forward = self.forward
         split.layer.register_forward_pre_hook(_no_fast_path)
 
-    @uncompiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(torch.compiler.is_compiling(), args, kwargs)
+
+    @uncompiled
+    def _run(self, is_compiled: bool, args: Any, kwargs: Any) -> Any:
+        self._is_compiled = is_compiled
         with self:
-            return self._forward(*args, **kwargs)
+            return self._forward(*gather_all(args), **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_own = func in self._own and isinstance(args[1], DTensor)
@@ -46,14 +51,17 @@ class SplitLayer(TorchFunctionMode):
     def _linear(self, inputs: Tensor, weight: DTensor, bias: Any = None) -> Tensor:
         group, local = self._group, weight.to_local()
         if self._colwise:
-            self.observe(self, inputs)
             columns = functional.linear(group.share(inputs), local, None if bias is None else bias.to_local())
-            if self.keeps_columns:
-                return columns
-            return split_logits(columns, group) if group.in_loss else group.gather(columns)
+            if self.pair:
+                columns = self.pair.after_colwise(self, columns)
+                if self.pair.keeps_columns(self):
+                    return columns
+            is_lazy = self._is_head and group.in_loss and not self._is_compiled  # the compiler takes plain tensors
+            return split_logits(columns, group) if is_lazy else group.gather(columns)
         if inputs.shape[-1] == weight.shape[1]:
             inputs = group.own_columns(group.share(inputs))
-        self.observe(self, inputs)
+        if self.pair:
+            self.pair.before_rowwise(inputs)
         total = group.sum(functional.linear(inputs, local))
         return total if bias is None else total + bias.to(total.dtype)
 

@@ -25,11 +25,17 @@ class SplitLogits(Tensor):
     columns: Tensor
     group: TensorGroup
     gathered: Tensor | None
+    view_of: tuple[SplitLogits, Callable[[Tensor], Tensor]] | None
+    """Views share one gathered tensor, so that a write through one reaches the others."""
+
+    def is_gathered(self) -> bool:
+        return self.view_of[0].is_gathered() if self.view_of else self.gathered is not None
 
     def whole(self) -> Tensor:
         if self.gathered is None:
             with torch.enable_grad():  # it may be read with a graph later
-                self.gathered = self.group.gather(self.columns)
+                view_of = self.view_of
+                self.gathered = view_of[1](view_of[0].whole()) if view_of else self.group.gather(self.columns)
         return self.gathered
 
     @classmethod
@@ -39,19 +45,32 @@ class SplitLogits(Tensor):
         if name in _OF_THE_SHAPE:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         logits, *others = args or [None]
-        if isinstance(logits, SplitLogits) and logits.gathered is None:
+        if isinstance(logits, SplitLogits) and not logits.is_gathered():
             result = _without_gathering(name, func, logits, others, kwargs)
+            if isinstance(result, SplitLogits) and result.columns.untyped_storage() is logits.columns.untyped_storage():
+                result.view_of = logits, lambda whole: func(whole, *others, **kwargs)
             if result is not None:
                 return result
         return func(*gather_all(args), **gather_all(kwargs))
 
 
 def split_logits(columns: Tensor, group: TensorGroup) -> SplitLogits:
-    # NaN, so that an extension that reads its memory does not go unnoticed.
-    empty = columns.new_full((), math.nan).expand(*columns.shape[:-1], columns.shape[-1] * group.size)
-    logits = empty.as_subclass(SplitLogits)
-    logits.columns, logits.group, logits.gathered = columns, group, None
+    logits: SplitLogits = _Placeholder.apply(columns, group).as_subclass(SplitLogits)  # type: ignore[no-untyped-call]
+    logits.columns, logits.group, logits.gathered, logits.view_of = columns, group, None, None
     return logits
+
+
+class _Placeholder(torch.autograd.Function):
+    """A user's own autograd function hands its gradient to this."""
+
+    @staticmethod
+    def forward(ctx: Any, columns: Tensor, group: TensorGroup) -> Tensor:
+        ctx.group = group  # NaN, so that an extension that reads the memory does not go unnoticed
+        return columns.new_full((), math.nan).expand(*columns.shape[:-1], columns.shape[-1] * group.size)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.own_columns(ctx.group.sum(gradient)), None
 
 
 def gather_all(tree: Any) -> Any:
@@ -71,6 +90,8 @@ def _without_gathering(
         return None
     if name == "requires_grad":
         return columns.requires_grad
+    if columns.requires_grad and not torch.is_grad_enabled() and name not in ("detach", "argmax"):
+        return None  # perhaps in a user's autograd function, whose result must be a plain tensor
     if func is functional.cross_entropy:
         return _cross_entropy(logits, *args, **kwargs)
     if name == "argmax" and [*args, *kwargs.values()] in ([-1], [columns.dim() - 1]):

@@ -6,11 +6,12 @@ import copy
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import drawbar
 from drawbar_distributed.collectives import uncompiled
@@ -27,77 +28,78 @@ class Pair:
     def __init__(self, name: str, module: nn.Module, layers: list[SplitLayer], group: TensorGroup) -> None:
         self._name, self._module, self._layers, self._group = name or "the model", module, layers, group
         self._is_decided, self._has_dropout = False, any(map(_has_dropout, module.modules()))
-        self._own_noise: ExitStack | None = None
-        self._seen: list[Tensor] | None = None
+        self._keeping: list[SplitLayer] = []
+        self._forward, self._is_running, self._own_noise = module.forward, False, ExitStack()
+        self._draws_apart, self._seen = False, cast("list[Tensor] | None", None)
         for layer in layers:
-            layer.observe = self._observe
-        module.register_forward_pre_hook(self._before, with_kwargs=True)
-        module.register_forward_hook(self._after, always_call=True)
+            layer.pair = self
+        module.forward = self.forward
 
     @uncompiled
-    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._own_noise:  # a recomputation stopped half way, and torch has put the generators back
-            self._own_noise.pop_all()
-            self._own_noise = None
-        if not self._is_decided:
-            self._is_decided = True
-            self._decide(args, kwargs)
-
-    @uncompiled
-    def _after(self, *_: Any) -> None:
-        if self._own_noise:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_running = True
+        try:
+            if not self._is_decided:
+                self._is_decided = True
+                self._decide(args, kwargs)
+            return self._forward(*args, **kwargs)
+        finally:
+            self._is_running = self._draws_apart = False
             self._own_noise.close()
-            self._own_noise = None
 
-    def _observe(self, layer: SplitLayer, inputs: Tensor) -> None:
-        if layer.split.style == "rowwise":
-            self._after()
-            if self._seen is not None:
-                self._seen.append(inputs)
-        elif layer.keeps_columns and self._has_dropout and self._module.training and not self._own_noise:
+    def keeps_columns(self, layer: SplitLayer) -> bool:
+        """Not if another method of the module calls the layer. The backward pass may recompute a layer alone."""
+        return (self._is_running or self._group.in_backward) and layer in self._keeping
+
+    def after_colwise(self, layer: SplitLayer, columns: Tensor) -> Tensor:
+        if self._seen is not None:  # with unlike ranks, a norm over all columns is far from one over a rank's
+            return columns * (1 + 3 * (self._group.rank % 2))
+        is_noisy = self._has_dropout and self._module.training and self._is_running
+        if is_noisy and not self._draws_apart and layer in self._keeping:
             # The ranks share a generator, so dropout would give all their columns one mask.
-            seed, self._own_noise = (
-                drawbar.derive_seed(int(torch.randint(2**62, (), device="cpu")), self._group.rank),
-                ExitStack(),
-            )
+            seed = drawbar.derive_seed(int(torch.randint(2**62, (), device="cpu")), self._group.rank)
             generator = (
-                torch.cuda.default_generators[inputs.device.index] if inputs.is_cuda else torch.default_generator
+                torch.cuda.default_generators[columns.device.index] if columns.is_cuda else torch.default_generator
             )
             self._own_noise.callback(generator.set_state, generator.get_state())
+            self._draws_apart = True
             generator.manual_seed(seed)
+        return columns
+
+    def before_rowwise(self, inputs: Tensor) -> None:
+        self._own_noise.close()
+        self._draws_apart = False
+        if self._seen is not None:
+            self._seen.append(inputs)
 
     def _decide(self, args: Any, kwargs: Any) -> None:
         last_rowwise = max(slot for slot, layer in enumerate(self._layers) if layer.split.style == "rowwise")
         with _without_trace(self._module, self._group):
-            expected = self._try([], args, kwargs)
             for layers in (self._layers, self._layers[:last_rowwise]):  # a head may come last
                 try:
-                    differs = not _agree(self._try(layers, args, kwargs), expected)
-                except (RuntimeError, ValueError, IndexError, AssertionError):  # it counts on the whole width
+                    differs = not _agree(self._try([], args, kwargs), self._try(layers, args, kwargs))
+                except (RuntimeError, ValueError, IndexError, AssertionError, TypeError):  # it needs the whole width
                     differs = True
                 if not self._group.max(torch.tensor(float(differs), device=self._group.mesh.device_type)):
                     return
-        for layer in self._layers:
-            layer.keeps_columns = False
+        self._keeping = []
         if dist.get_rank() == 0:
             _log.warning("%s needs all columns of its colwise layers. Gathering them is slower.", self._name)
 
     def _try(self, keeping: list[SplitLayer], args: Any, kwargs: Any) -> list[Tensor]:
         """The rowwise layers' inputs count too, since their weights may start from zero."""
-        for layer in self._layers:
-            layer.keeps_columns = layer in keeping
-        args, kwargs = _copied((args, kwargs))  # the module may work in place, or fill a cache
-        seen = self._seen = []
+        with _CopyingTensors():  # the module may work in place, or fill a cache
+            args, kwargs = copy.deepcopy((args, kwargs))
+        seen: list[Tensor] = []
+        self._keeping, self._seen = keeping, seen
         try:
             with torch.random.fork_rng([torch.cuda.current_device()] if self._group.mesh.device_type == "cuda" else []):
-                output = self._module.forward(*args, **kwargs)
+                output = self._forward(*args, **kwargs)
         finally:
             self._seen = None
         # Attention may also return its weights, which are those of this rank's heads.
-        return [
-            *seen,
-            *tensors_in(output[0] if isinstance(output, tuple) and hasattr(self._module, "head_dim") else output),
-        ]
+        is_attention = isinstance(output, tuple) and hasattr(self._module, "head_dim")
+        return [*seen, *tensors_in(output[0] if is_attention else output)]
 
 
 @contextmanager
@@ -112,8 +114,11 @@ def _without_trace(module: nn.Module, group: TensorGroup) -> Iterator[None]:
         yield
 
 
-def _copied(arguments: Any) -> Any:
-    return copy.deepcopy(arguments, {id(each): each.detach().clone() for each in tensors_in(arguments)})
+class _CopyingTensors(TorchFunctionMode):
+    """deepcopy refuses a tensor that has a graph."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
 def _agree(given: list[Tensor], expected: list[Tensor]) -> bool:

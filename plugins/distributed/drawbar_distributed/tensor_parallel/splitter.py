@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,8 @@ from drawbar_distributed.tensor_parallel.group import TensorGroup
 from drawbar_distributed.tensor_parallel.layers import SplitLayer
 from drawbar_distributed.tensor_parallel.logits import gather_all
 from drawbar_distributed.tensor_parallel.pairs import Pair
+
+_log = logging.getLogger("drawbar.distributed")
 
 
 class ModelSplitter:
@@ -47,7 +50,8 @@ class ModelSplitter:
         """Make the layers ready for their parts. Tables that are still empty get theirs at once."""
         splits = plan.resolve(model, self._styles, self._degree) if self._degree > 1 or self._styles else []
         if group := self._group:
-            layers = {split.layer: SplitLayer(split, group) for split in splits}
+            heads = [each for each in model.modules() if isinstance(each, nn.Linear)][-1:]
+            layers = {each.layer: SplitLayer(each, group, each.layer in heads or each.gathers) for each in splits}
             for name, (module, inside) in plan.pairs_in(model, splits).items():
                 Pair(name, module, [layers[split.layer] for split in inside], group)
             for split in splits:
@@ -61,6 +65,9 @@ class ModelSplitter:
                     continue
                 if (part := tables.part_of(table, dim, group.rank, group.size)) is not None:
                     self._replace(table, part)
+                elif isinstance(table, tables.LazyTable) and group.rank == self._layout.data_rank == 0:
+                    name = next(name for name, each in model.named_parameters() if each is table)
+                    _log.warning("Every rank has built all of %s, since its initialization is not elementwise.", name)
         for parameter in model.parameters():
             tables.make_plain(parameter)
 
@@ -91,7 +98,13 @@ class ModelSplitter:
         if self._group is None:
             return run(total)
         with self._flags("in_loss", "in_backward"):  # a recomputation must do what the forward pass did
-            return run(total / self._group.size)
+            try:
+                return run(total / self._group.size)
+            except (RuntimeError, AttributeError) as error:
+                if "DTensor" not in str(error) and "placements" not in str(error):
+                    raise
+                advice = "Only the layer's own forward can use it. For a penalty on weights, use weight_decay."
+                raise drawbar.ConfigError(f"splits a weight that the loss reads. {advice}", plan.KEY) from error
 
     def sum_gradients(self, parameters: Iterable[Tensor]) -> None:
         """Of those that are not split. Each rank has the share that came through its own columns."""

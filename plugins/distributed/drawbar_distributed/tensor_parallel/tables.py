@@ -66,6 +66,15 @@ class LazyTable(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__setitem__" and isinstance(args[1], int | slice) and isinstance(args[2], int | float):
+            return args[0][args[1]].fill_(args[2])
+        if name == "__deepcopy__":
+            _fill(table := args[0])
+            return (
+                nn.Parameter(_plain(table).clone(), table.requires_grad)
+                if isinstance(table, nn.Parameter)
+                else _plain(table).clone()
+            )
         is_view = name == "__getitem__" and isinstance(args[1], int | slice)
         if name in _READING_NO_VALUES or is_view:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
