@@ -33,6 +33,9 @@ def check_ending(attempt, files, may_pause=False):
         its_codes, cause = _ending_after(blow, attempt)
         allowed |= its_codes
         causes += [cause] * bool(cause)
+    if sum(blow.kind == plans.SIGTERM for blow in blows) > 1 and attempt.setup.ranks > 1:
+        allowed.add(1)  # a second signal, if it is too late for a launcher's echo, ends its rank at once
+        causes.append("died or left the job early")
     must_fail = any(blow.kind in (plans.FAILED_WRITE, plans.FULL_DISK) for blow in blows) and not attempt.setup.on_s3
     if (may_pause or _is_finished(files)) and not must_fail:  # the fault came too late to matter
         allowed.add(0)
@@ -179,7 +182,7 @@ def _without(files, paths):
 def _are_close(one, other):
     if isinstance(one, dict | list) and type(one) is type(other) and len(one) == len(other):
         return all(_are_close(one[key], other[key]) for key in (one if isinstance(one, dict) else range(len(one))))
-    if isinstance(one, float) and isinstance(other, float):
+    if type(one) in (int, float) and type(one) is type(other):  # a mixer carries its weights as large integers
         return math.isclose(one, other, rel_tol=1e-6, abs_tol=1e-6)
     return one == other
 

@@ -7,11 +7,13 @@ folder or follows a link, so a user's files stay wherever they are.
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from drawbar.base.local_files import is_temporary
 from drawbar.base.storage import Location, check_guards, explaining
 
 _THREADS = 16
@@ -32,6 +34,14 @@ def delete_file(file: Location) -> None:
     """Of a link, only the link is deleted."""
     if not (file.is_local and os.path.isdir(file.path)):
         file.remove(recursive=False)
+
+
+def delete_abandoned(folder: Location) -> None:
+    """The unfinished files of writers that were killed. One that is still being written is locked."""
+    for name in filter(is_temporary, folder.names() if folder.is_local else ()):
+        with suppress(OSError), open((folder / name).path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            delete_file(folder / name)
 
 
 def delete_if_empty(folder: Location) -> None:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from drawbar.base.deletion import delete_files
+from drawbar.base.deletion import delete_abandoned, delete_files
 from drawbar.base.errors import DataError
 from drawbar.base.storage import Location, read_record
 from drawbar.base.url_secrets import redact
@@ -56,6 +56,7 @@ class EvalLog:
         }
         (self._results / f"step-{step:09d}-{identity}-{now}.json").write(json.dumps(result, indent=1).encode())
         delete_files(self._results, earlier)
+        delete_abandoned(self._results)  # each result has a new name, so no later write reuses such a file
         self._is_stale = True
         # To upload all rows after each would be quadratic.
         if self.folder.is_local or len(results) + 1 >= 1.2 * self._written_rows:
