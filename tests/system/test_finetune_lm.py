@@ -1,6 +1,7 @@
 """The example, shortened. It downloads distilgpt2 unless the Hugging Face cache has it."""
 
 import json
+import math
 import runpy
 from pathlib import Path
 
@@ -14,8 +15,10 @@ import manual
 from drawbar.cli.main import main
 from harness import ROOT, read_metrics
 from manual_walk import run_command
+from tiny_transformers import save_model
 
 EXAMPLE = ROOT / "examples/finetune_lm"
+README = "examples/finetune_lm/README.md"
 reference = runpy.run_path(str(EXAMPLE / "recipe.py"))["reference"]
 
 
@@ -28,7 +31,7 @@ def test_distilgpt2_learns_the_reference_and_is_exported(monkeypatch):
     shortened += ["validation_data.held_out.dataset=null", "validation_data.held_out.path=few.jsonl"]
     shared_cache = {"HF_HOME": huggingface_hub.constants.HF_HOME, "HF_HUB_DISABLE_TELEMETRY": 1}
     Path("examples").symlink_to(ROOT / "examples")
-    training, *things_to_try = manual.commands("examples/finetune_lm/README.md")
+    training, *things_to_try = manual.commands(README)[:4]
     run_command(training, shortened, env=shared_cache, limit=280)
     for _, *arguments in things_to_try:  # in this process, which has imported transformers
         arguments += [*shortened, "predict.max_new_tokens=4"] * (arguments[0] == "run")
@@ -50,6 +53,26 @@ def test_distilgpt2_learns_the_reference_and_is_exported(monkeypatch):
     assert after < before - 0.2
     completions = [json.loads(line)["completion"] for line in Path("completions.jsonl").read_bytes().splitlines()]
     assert len(set(completions)) == 3
+
+
+@pytest.mark.slow
+def test_preferences_go_on_from_an_export_to_an_export():
+    save_model("tuned", max_position_embeddings=256)
+    transformers.AutoTokenizer.from_pretrained("tuned", model_max_length=256).save_pretrained("tuned")
+    Path("examples").symlink_to(ROOT / "examples")
+    for _, *arguments in manual.commands(README)[4:]:
+        arguments += ["optimizer.lr=0.01", "validation_data.written.evaluate.generation.max_new_tokens=4"] * (
+            arguments[0] == "run"
+        )
+        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+    before, after = (
+        [row["eval/pairs/loss"] for row in read_metrics(f"runs/preferences{part}") if "eval/pairs/loss" in row][-1]
+        for part in ("/eval", "")
+    )
+    assert before == pytest.approx(math.log(2))
+    assert after < before - 0.1
+    assert transformers.AutoModelForCausalLM.from_pretrained("preferred").config.model_type == "gpt2"
 
 
 def test_no_held_out_paragraph_is_trained_on():
