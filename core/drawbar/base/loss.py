@@ -31,7 +31,7 @@ BUILT_IN_METRICS = frozenset(
 class LazyOutputs(Mapping[str, Any]):
     """`outputs` that are costly, each as a function. They are computed only if a metric or a hook gets the result."""
 
-    def __init__(self, /, **functions: Callable[[], Any]) -> None:
+    def __init__(self, functions: Mapping[str, Callable[[], Any]]) -> None:
         self._functions = functions
         self._values: dict[str, Any] = {}
 

@@ -80,7 +80,7 @@ class StepGraph(nn.Module):
 
         def run(weights: list[Tensor]) -> tuple[Tensor, tuple[list[Tensor], list[Tensor]]]:
             result, changed = self.call_with(dict(zip(slots, weights, strict=True)), data, size, context)
-            pairs = [*result.terms.values()]
+            pairs: list[tuple[Number, Number]] = [*result.terms.values()]
             pairs += [each if isinstance(each, tuple) else (each, result.weight) for each in result.metrics.values()]
             layout.extend([*((name, True) for name in result.terms), *((name, False) for name in result.metrics)])
             counted = sum(weight for _, weight in result.terms.values()) if result.terms else result.weight

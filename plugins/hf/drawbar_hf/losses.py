@@ -48,7 +48,7 @@ class NextTokenLoss(ChecksSources):
         coefficient = auxiliary.balance_coefficient(model)
         if coefficient and getattr(prediction.calls[0].output, "router_logits", None):
             total = total + coefficient * self._balance(model, prediction.calls, weight, context)
-        outputs = drawbar.LazyOutputs(logits=lambda: _logits(prediction), targets=lambda: targets)
+        outputs = drawbar.LazyOutputs({"logits": lambda: _logits(prediction), "targets": lambda: targets})
         return drawbar.LossResult(total=total, weight=weight, metrics={"accuracy": correct.sum()}, outputs=outputs)
 
     def _balance(self, model: Any, calls: list[Call], weight: Tensor, context: drawbar.LossContext | None) -> Tensor:

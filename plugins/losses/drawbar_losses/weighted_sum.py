@@ -70,7 +70,7 @@ class WeightedSum:
             # Also under their plain names, so that metrics need no `term` option.
             outputs |= {key: functools.partial(labelled[0].outputs.get, key) for key in labelled[0].outputs}
         is_lazy = any(isinstance(result.outputs, drawbar.LazyOutputs) for result in results.values())
-        given = drawbar.LazyOutputs(**outputs) if is_lazy else {key: read() for key, read in outputs.items()}
+        given = drawbar.LazyOutputs(outputs) if is_lazy else {key: read() for key, read in outputs.items()}
         return drawbar.LossResult.from_terms(terms, metrics=metrics, outputs=given)
 
     def _results(

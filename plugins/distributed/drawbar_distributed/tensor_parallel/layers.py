@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -30,8 +31,11 @@ class SplitLayer(TorchFunctionMode):
         self.split, self.pair = split, cast("Pair | None", None)
         self._group, self._forward, self._colwise = group, split.layer.forward, split.style == "colwise"
         self._is_head, self._is_compiled = is_head, False
-        self._own = {functional.linear: self._linear, functional.embedding: self._lookup}
-        self._own[functional.embedding_bag] = self._bag
+        self._own: dict[Any, Callable[..., Tensor]] = {
+            functional.linear: self._linear,
+            functional.embedding: self._lookup,
+            functional.embedding_bag: self._bag,
+        }
         split.layer.forward = self.forward
         split.layer.register_forward_pre_hook(_no_fast_path)
 

@@ -66,7 +66,7 @@ class ModelSplitter:
                 if (part := tables.part_of(table, dim, group.rank, group.size)) is not None:
                     self._replace(table, part)
                 elif isinstance(table, tables.LazyTable) and group.rank == self._layout.data_rank == 0:
-                    name = next(name for name, each in model.named_parameters() if each is table)
+                    name = next(each.name for each in splits if each.layer is self._owners[table][0][0])
                     _log.warning("Every rank has built all of %s, since its initialization is not elementwise.", name)
         for parameter in model.parameters():
             tables.make_plain(parameter)
