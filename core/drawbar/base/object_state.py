@@ -211,13 +211,13 @@ def _entries(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, _Globals):
         return {name: holder.namespace[name] for name in holder.names if name in holder.namespace}
     entries = dict(getattr(holder, "__dict__", {}))
-    for name in ("cell_contents",) if isinstance(holder, types.CellType) else _slots_of(type(holder)):
+    for name in ("cell_contents",) if isinstance(holder, types.CellType) else slots_of(type(holder)):
         with suppress(AttributeError, ValueError):  # not set yet
             entries[name] = object.__getattribute__(holder, name)
     return entries
 
 
-def _slots_of(kind: type) -> list[str]:
+def slots_of(kind: type) -> list[str]:
     owners = [owner for owner in kind.__mro__ if "__slots__" in vars(owner)]
     return [name for owner in owners for name, each in vars(owner).items() if inspect.ismemberdescriptor(each)]
 
@@ -233,7 +233,7 @@ def _put_back(holder: Any, entries: dict[Any, Any], keys: list[Any]) -> None:
         return
     namespace = holder.namespace if isinstance(holder, _Globals) else getattr(holder, "__dict__", {})
     for key in keys:
-        if isinstance(holder, types.CellType) or key in _slots_of(type(holder)):
+        if isinstance(holder, types.CellType) or key in slots_of(type(holder)):
             object.__setattr__(holder, key, entries[key]) if key in entries else object.__delattr__(holder, key)
         elif key in entries:
             (holder if isinstance(holder, dict) else namespace)[key] = entries[key]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from urllib.parse import quote, unquote
 
-MASK = "***"
+from drawbar.base.secret_text import MASK
 
 # On the web, a login without a password is a token. Elsewhere it is a user or a container.
 _PASSWORD = re.compile(r"(://[^/\s:]*:|https?://(?=[^/\s:]+@))([^/\n]+|(?!\d*/)\S+)(?=@)")

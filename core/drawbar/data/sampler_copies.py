@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import random
 from collections.abc import Iterable, Iterator, MappingView, Set
 from typing import Any
@@ -12,14 +11,14 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
+from drawbar.base.object_state import slots_of
 from drawbar.base.rng import derive_seed
 
 _LARGEST_TYPED_SEED = 2**64  # an unseeded NumPy generator takes 128 bits from the system
 
 
 def attributes_of(sampler: Any) -> dict[str, Any]:
-    classes = [each for each in type(sampler).__mro__ if "__slots__" in vars(each)]
-    slots = [name for each in classes for name, member in vars(each).items() if inspect.ismemberdescriptor(member)]
+    slots = slots_of(type(sampler))
     return getattr(sampler, "__dict__", {}) | {name: getattr(sampler, name) for name in slots if hasattr(sampler, name)}
 
 

@@ -48,7 +48,7 @@ def is_as_left(model: object, save_dir: str) -> bool:
     """Whether the model's last job was in `save_dir`, and no parameter has changed since."""
     if not isinstance(model, nn.Module) or _left.get(model, ("", {}))[0] != save_dir:
         return False
-    parameters = {names[0]: parameter for parameter, names in names_by_tensor(model).items()}
+    parameters = _parameters(model)
     is_sharded = any(hasattr(each, "to_local") for each in parameters.values())
     return is_sharded or local_checksums(parameters, lambda _: None) == _left[model][1]
 
@@ -59,12 +59,12 @@ def edited(runner: ModelRunner, save_dir: str) -> dict[str, Tensor]:
     now = _checksums(runner) if folder == save_dir else {}
     own = [name for name, checksum in now.items() if before.get(name, checksum) != checksum]
     names = {name for each in runner.mesh.gather(own) for name in each}
-    return {name: parameter for name, parameter in _parameters(runner).items() if name in names}
+    return {name: parameter for name, parameter in _parameters(runner.model).items() if name in names}
 
 
-def _parameters(runner: ModelRunner) -> dict[str, Tensor]:
-    return {names[0]: parameter for parameter, names in names_by_tensor(runner.model).items()}
+def _parameters(model: nn.Module) -> dict[str, Tensor]:
+    return {names[0]: parameter for parameter, names in names_by_tensor(model).items()}
 
 
 def _checksums(runner: ModelRunner) -> dict[str, int]:
-    return local_checksums(_parameters(runner), runner.mesh.backend.shard_of)
+    return local_checksums(_parameters(runner.model), runner.mesh.backend.shard_of)

@@ -35,13 +35,13 @@ class MetricsLog:
         self._uploaded_at = -math.inf
         self._lock = threading.Lock()
 
-    def truncate_after(self, step: int | None = None, rows: int | None = None) -> None:
+    def truncate_after(self, step: int, rows: int | None = None) -> None:
         """Keep the first `rows` rows up to `step`, and drop a row that a kill left incomplete. Call this first."""
         content, self._lines, self._segments = _read(self._file)
         if self._segments:  # first, so that a kill in between neither loses rows nor brings dropped ones back
             self._merge()
             content = b"".join(self._lines)
-        lines = [line for line in self._lines if step is None or json.loads(line)["step"] <= step][:rows]
+        lines = [line for line in self._lines if json.loads(line)["step"] <= step][:rows]
         if b"".join(lines) != content or _is_shared(self._file):
             self._file.write(lines)
         self._lines = [] if self._file.is_local else lines

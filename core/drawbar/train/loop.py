@@ -1,4 +1,4 @@
-"""The training loop. It puts the other parts in sequence, and is the one that writes `Progress`."""
+"""The training loop. It puts the other parts in sequence, and advances `Progress`."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ class Timings(NamedTuple):
 
 @attrs.define(eq=False)
 class Progress:
-    """Only the job's loop writes this."""
+    """The loop writes this while it trains. A resume and an evaluation job also set parts of it."""
 
     step: int = 0
     epochs: float | None = None

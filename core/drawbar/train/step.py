@@ -176,8 +176,7 @@ class Step:
         if not torch.is_grad_enabled():
             return self._begin_pass(loss).run(function, sync=None)
         returned = self._begin_pass(loss).run(function, sync=False)
-        with torch.no_grad():
-            self._job.runner.run(lambda model, data: None, None)  # no backward pass will reshard the model
+        self._job.runner.abandon_backward()
         return returned
 
     def sum(

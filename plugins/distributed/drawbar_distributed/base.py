@@ -44,7 +44,7 @@ class Distributed:
         if self.tensor_parallel < 1:
             raise drawbar.ConfigError(f"must be 1 or more, got {self.tensor_parallel}", "tensor_parallel")
         self.rank, self.world_size, self.device = 0, 1, torch.device("cpu")
-        self.data_rank, self.data_size = 0, 1
+        self.data_size = 1
         self._monitor: FailureMonitor | None = None
         self._anchors: list[Tensor] = []
         """Tensors whose backward pass has a collective, and so must run even if this rank's loss did not use them."""
@@ -58,7 +58,7 @@ class Distributed:
         atexit.register(self.close)
         self._layout = Layout(self.device, self.tensor_parallel, getattr(self, "ranks_per_copy", None), timeout)
         self._splitter = ModelSplitter(self._layout, self.device, self.tensor_parallel, self.tensor_plan)
-        self.data_rank, self.data_size = self._layout.data_rank, self._layout.data_size
+        self.data_size = self._layout.data_size
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -1,4 +1,4 @@
-"""From rows to documents of tokens, for each of the three sources."""
+"""From rows to documents of tokens, for text, prompts and classes."""
 
 from __future__ import annotations
 
