@@ -319,10 +319,10 @@ def test_a_resumed_run_goes_on_with_the_dynamic_graph(monkeypatch):
     graphs = []
 
     def compile_(function, dynamic=False):
-        def compiled(*args):
+        def compiled(*args, **kwargs):
             if torch.is_grad_enabled():  # a probe has no gradients, and torch runs it eagerly
                 graphs.append(dynamic)
-            return function(*args)
+            return function(*args, **kwargs)
 
         return compiled
 

@@ -217,6 +217,8 @@ def test_each_update_of_a_step_is_measured_on_the_modules_that_it_changes():
     run = SimpleNamespace(
         step=0,
         rank=0,
+        world_size=1,
+        data_size=1,
         device=torch.device("cpu"),
         config=SimpleNamespace(losses={"critic": 1}, mixer=None, training=SimpleNamespace(max_grad_norm=3.5)),
         outcome=SimpleNamespace(skipped=False),

@@ -1,5 +1,6 @@
 """What the backends send, how they build and divide a model, and their options."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -228,10 +229,12 @@ def test_sparse_gradients_under_ddp():
 
 def test_sparse_gradients_are_refused_for_nccl():
     backend, model = DDP(), nn.Embedding(3, 2, sparse=True)
-    wrapped = backend.wrap(model, model)
-    backend.device = torch.device("cuda", 0)
-    with pytest.raises(drawbar.ConfigError, match=r"sparse=True, which NCCL cannot reduce"):
-        wrapped(torch.tensor([1]))
+    backend.start(torch.device("cpu"))
+    with contextlib.closing(backend):
+        wrapped = backend.wrap(model, model)
+        backend.device = torch.device("cuda", 0)
+        with pytest.raises(drawbar.ConfigError, match=r"sparse=True, which NCCL cannot reduce"):
+            wrapped(torch.tensor([1]))
 
 
 PROGRAM = """

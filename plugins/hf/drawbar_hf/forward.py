@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import drawbar
-from drawbar_hf.grouping import WHOLE, Group, groups_for
+from drawbar_hf.grouping import Group, groups_for
 from drawbar_hf.head import Head, head_of, selects_tokens
 from drawbar_hf.models import base_of
 from drawbar_hf.sources import IGNORED
@@ -53,9 +53,11 @@ def next_tokens(labels: Tensor) -> Tensor:
 
 def predict(model: Any, inputs: Mapping[str, Tensor], wanted: Tensor) -> Prediction:
     """Run all of the model but its head, on as little padding as pays."""
-    is_traced = torch.compiler.is_compiling()
-    head = Head() if is_traced else head_of(model, wanted.device)
-    groups = [WHOLE] if is_traced or not selects_tokens(base_of(model)) else groups_for(model, inputs, wanted)
+    # Outside the loop, in which a graph break would make the compiler give up this whole function.
+    if torch.compiler.is_compiling() or not selects_tokens(base_of(model)):
+        logits, output = predict_tokens(model, inputs, wanted, select_late=True)
+        return Prediction(Head(), logits, [Call(dict(inputs), wanted, output)])
+    head, groups = head_of(model, wanted.device), groups_for(model, inputs, wanted)
     calls, parts = [], []
     for group in groups:
         own_inputs, own_wanted = {name: group.of(each) for name, each in inputs.items()}, group.of(wanted)
@@ -70,14 +72,16 @@ def predict(model: Any, inputs: Mapping[str, Tensor], wanted: Tensor) -> Predict
     return Prediction(head, parts[0] if len(parts) == 1 else torch.cat(parts)[_batch_order(groups, wanted)], calls)
 
 
-def predict_tokens(model: Any, inputs: Mapping[str, Tensor], wanted: Tensor) -> tuple[Tensor, Any]:
-    """The logits at the `wanted` places, one a row, and the model's whole output."""
+def predict_tokens(
+    model: Any, inputs: Mapping[str, Tensor], wanted: Tensor, select_late: bool = False
+) -> tuple[Tensor, Any]:
+    """The logits at the `wanted` places, one a row, and the model's whole output. `select_late` computes them all."""
     base = base_of(model)
     if "attention_mask" not in inputs and "flash" in str(base.config._attn_implementation):
         # These kernels find packed documents only in a batch of one row.
         inputs, wanted = {name: values.reshape(1, -1) for name, values in inputs.items()}, wanted.reshape(1, -1)
     # With a cache, too, packed documents would see each other.
-    if not torch.compiler.is_compiling() and selects_tokens(base):
+    if not select_late and selects_tokens(base):
         output = model(**inputs, use_cache=False, logits_to_keep=wanted)
         return output.logits, output
     output = model(**inputs, use_cache=False)
