@@ -68,6 +68,7 @@ class Saves:
 
     @drawbar.hookimpl
     def on_step_end(self, run: drawbar.Run) -> None:
+        self.peak_before = self.peak_before or peak_resident()  # the save's buffers are made after the first step
         if run.step > 1 + self.delay:  # the first allocates
             steps = self.steps_beside_write if self.committed < self.asked else self.quiet_steps
             steps.append(self.clock() - self.started)
@@ -76,7 +77,6 @@ class Saves:
             raise Measured
         if len(self.quiet_steps) == QUIET_STEPS * (self.asked + 1):
             self.state_bytes = sum(tensor.nbytes for tensor in state_of(run.model, run.optimizer).values())
-            self.peak_before = self.peak_before or peak_resident()
             self.asked += 1
             run.request_checkpoint()
         self.ended = self.clock()
