@@ -60,10 +60,11 @@ def test_preferences_go_on_from_an_export_to_an_export():
     save_model("tuned", max_position_embeddings=256)
     transformers.AutoTokenizer.from_pretrained("tuned", model_max_length=256).save_pretrained("tuned")
     Path("examples").symlink_to(ROOT / "examples")
+    # A tiny random model needs a higher rate and more pairs.
+    overrides = ["optimizer.lr=0.003", "training.global_batch_size=32"]
+    overrides.append("validation_data.written.evaluate.generation.max_new_tokens=4")
     for _, *arguments in manual.commands(README)[4:]:
-        arguments += ["optimizer.lr=0.01", "validation_data.written.evaluate.generation.max_new_tokens=4"] * (
-            arguments[0] == "run"
-        )
+        arguments += overrides * (arguments[0] == "run")
         result = CliRunner().invoke(main, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
     before, after = (
