@@ -87,6 +87,29 @@ class Net(nn.Module):
         return self.head(self.encode(self.embed(tokens)))
 
 
+class NoisyAttention(nn.Module):
+    """One dropout module sees whole tensors and each rank's heads. The kernel's own dropout cannot be split."""
+
+    def __init__(self, in_kernel):
+        super().__init__()
+        self.qkv, self.drop, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Dropout(0.3), nn.Linear(WIDTH, WIDTH)
+        self.in_kernel = in_kernel
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.drop(x)).unflatten(-1, (-1, 3, 2)).transpose(1, 2).unbind(3)
+        if self.in_kernel:
+            heads = functional.scaled_dot_product_attention(q, k, v, dropout_p=0.001 * self.training)
+        else:
+            heads = self.drop((q @ k.mT).softmax(-1)) @ v
+        return self.drop(self.out(heads.transpose(1, 2).flatten(2)))
+
+
+def noisy():
+    model = Net(0.5)
+    model.blocks[0].attention, model.blocks[1].attention = NoisyAttention(False), NoisyAttention(True)
+    return model.double()
+
+
 def build(dropout: float = 0.0, double: bool = True):
     return Net(dropout).double() if double else Net(dropout)
 

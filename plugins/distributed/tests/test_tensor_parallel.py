@@ -93,6 +93,17 @@ def test_with_dropout_and_recomputation_a_resume_keeps_the_bits():
     torch.testing.assert_close(exported("run"), exported("whole"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "backend"), [(2, DDP), (4, FSDP | {"recompute": "Dropout"})], ids=["2", "2x2"])
+def test_dropout_draws_the_masks_of_one_process(count, backend):
+    keys = {"model": "split_recipe:noisy", "training": {"micro_batch_size": 3}}
+    drawbar("run", write_config("single", **keys))
+    ranks = on_ranks(count, "run", write_config(backend=backend, **keys))
+    assert_same_results("run")
+    gathering = [line.split()[1] for line in ranks.err.splitlines() if "needs all columns" in line]
+    assert gathering == ["blocks.1.attention", "blocks.1.mlp"]
+
+
 def initialized(kind):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(106, 6, padding_idx=60), nn.Linear(6, 3))

@@ -57,7 +57,7 @@ class SplitLayer(TorchFunctionMode):
         if self._colwise:
             columns = functional.linear(group.share(inputs), local, None if bias is None else bias.to_local())
             if self.pair:
-                columns = self.pair.after_colwise(self, columns)
+                columns = self.pair.after_colwise(columns)
                 if self.pair.keeps_columns(self):
                     return columns
             is_lazy = self._is_head and group.in_loss and not self._is_compiled  # the compiler takes plain tensors

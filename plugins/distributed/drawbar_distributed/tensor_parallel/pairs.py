@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import copy
 import logging
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from itertools import repeat
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-import drawbar
 from drawbar_distributed.collectives import uncompiled
+from drawbar_distributed.module_state import ModuleState
+from drawbar_distributed.tensor_parallel.dropout import SplitDropout
 from drawbar_distributed.tensor_parallel.group import TensorGroup
 from drawbar_distributed.tensor_parallel.layers import SplitLayer
 from drawbar_distributed.trees import tensors_in
@@ -23,14 +27,17 @@ _log = logging.getLogger("drawbar.distributed")
 
 
 class Pair:
-    """A module around such layers, as an MLP or attention is. Its first call is tried both ways."""
+    """A module around such layers, as an MLP or attention is. Its first call in each mode is tried both ways."""
 
     def __init__(self, name: str, module: nn.Module, layers: list[SplitLayer], group: TensorGroup) -> None:
         self._name, self._module, self._layers, self._group = name or "the model", module, layers, group
-        self._is_decided, self._has_dropout = False, any(map(_has_dropout, module.modules()))
+        self._modules, self._forward, self._is_running = list(module.modules()), module.forward, False
         self._keeping: list[SplitLayer] = []
-        self._forward, self._is_running, self._own_noise = module.forward, False, ExitStack()
-        self._draws_apart, self._seen = False, cast("list[Tensor] | None", None)
+        self._keeping_by_mode: dict[tuple[bool, ...], list[SplitLayer]] = {}
+        self._seen: list[Tensor] | None = None
+        # Those of an inner pair have their own forward already.
+        dropouts = [each for each in self._modules if type(each) is nn.Dropout and "forward" not in vars(each)]
+        self._dropouts = [SplitDropout(each, group, self._keeps_any_columns) for each in dropouts]
         for layer in layers:
             layer.pair = self
         module.forward = self.forward
@@ -39,77 +46,75 @@ class Pair:
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._is_running = True
         try:
-            if not self._is_decided:
-                self._is_decided = True
-                self._decide(args, kwargs)
+            if (mode := tuple(each.training for each in self._modules)) not in self._keeping_by_mode:
+                self._keeping_by_mode[mode] = self._decide(args, kwargs)
+            self._keeping = self._keeping_by_mode[mode]
             return self._forward(*args, **kwargs)
         finally:
-            self._is_running = self._draws_apart = False
-            self._own_noise.close()
+            self._is_running = False
 
     def keeps_columns(self, layer: SplitLayer) -> bool:
-        """Not if another method of the module calls the layer. The backward pass may recompute a layer alone."""
-        return (self._is_running or self._group.in_backward) and layer in self._keeping
+        return self._keeps_any_columns() and layer in self._keeping
 
-    def after_colwise(self, layer: SplitLayer, columns: Tensor) -> Tensor:
-        if self._seen is not None:  # with unlike ranks, a norm over all columns is far from one over a rank's
-            return columns * (1 + 3 * (self._group.rank % 2))
-        is_noisy = self._has_dropout and self._module.training and self._is_running
-        if is_noisy and not self._draws_apart and layer in self._keeping:
-            # The ranks share a generator, so dropout would give all their columns one mask.
-            seed = drawbar.derive_seed(int(torch.randint(2**62, (), device="cpu")), self._group.rank)
-            generator = (
-                torch.cuda.default_generators[columns.device.index] if columns.is_cuda else torch.default_generator
-            )
-            self._own_noise.callback(generator.set_state, generator.get_state())
-            self._draws_apart = True
-            generator.manual_seed(seed)
-        return columns
+    def after_colwise(self, columns: Tensor) -> Tensor:
+        """In a trial the ranks are made unlike, so that a norm over all columns is far from one over a rank's."""
+        return columns if self._seen is None else columns * (1 + 3 * (self._group.rank % 2))
 
     def before_rowwise(self, inputs: Tensor) -> None:
-        self._own_noise.close()
-        self._draws_apart = False
         if self._seen is not None:
             self._seen.append(inputs)
 
-    def _decide(self, args: Any, kwargs: Any) -> None:
-        last_rowwise = max(slot for slot, layer in enumerate(self._layers) if layer.split.style == "rowwise")
-        with _without_trace(self._module, self._group):
-            for layers in (self._layers, self._layers[:last_rowwise]):  # a head may come last
-                try:
-                    differs = not _agree(self._try([], args, kwargs), self._try(layers, args, kwargs))
-                except (RuntimeError, ValueError, IndexError, AssertionError, TypeError):  # it needs the whole width
-                    differs = True
-                if not self._group.max(torch.tensor(float(differs), device=self._group.mesh.device_type)):
-                    return
-        self._keeping = []
-        if dist.get_rank() == 0:
-            _log.warning("%s needs all columns of its colwise layers. Gathering them is slower.", self._name)
+    def _keeps_any_columns(self) -> bool:
+        """Not if another method of the module calls a layer. The backward pass may recompute a layer alone."""
+        return (self._is_running or self._group.in_backward) and bool(self._keeping)
 
-    def _try(self, keeping: list[SplitLayer], args: Any, kwargs: Any) -> list[Tensor]:
-        """The rowwise layers' inputs count too, since their weights may start from zero."""
+    def _decide(self, args: Any, kwargs: Any) -> list[SplitLayer]:
+        last_rowwise = max(slot for slot, layer in enumerate(self._layers) if layer.split.style == "rowwise")
+        for layers in (self._layers, self._layers[:last_rowwise]):  # a head may come last
+            try:
+                differs = not self._matches_gathering(layers, args, kwargs)
+            except (RuntimeError, ValueError, IndexError, AssertionError, TypeError):  # it needs the whole width
+                differs = True
+            if not self._group.max(torch.tensor(float(differs), device=self._group.mesh.device_type)):
+                return layers
+        if dist.get_rank() == 0 and all(self._keeping_by_mode.values()):
+            _log.warning("%s needs all columns of its colwise layers. Gathering them is slower.", self._name)
+        return []
+
+    def _matches_gathering(self, keeping: list[SplitLayer], args: Any, kwargs: Any) -> bool:
+        expected, whole_shapes = self._try([], args, kwargs)
+        given, own_shapes = self._try(keeping, args, kwargs)
+        if any(list(map(SplitDropout.find_split, self._dropouts, whole_shapes, own_shapes))):
+            given, _ = self._try(keeping, args, kwargs)
+        return _agree(given, expected)
+
+    def _try(self, keeping: list[SplitLayer], args: Any, kwargs: Any) -> tuple[list[Tensor], list[list[torch.Size]]]:
+        """The tensors that must agree, and the shapes that each dropout got."""
         with _CopyingTensors():  # the module may work in place, or fill a cache
             args, kwargs = copy.deepcopy((args, kwargs))
-        seen: list[Tensor] = []
-        self._keeping, self._seen = keeping, seen
-        try:
-            with torch.random.fork_rng([torch.cuda.current_device()] if self._group.mesh.device_type == "cuda" else []):
-                output = self._forward(*args, **kwargs)
-        finally:
-            self._seen = None
+        seen: list[Tensor] = []  # the rowwise layers' inputs count too, since their weights may start from zero
+        shapes: list[list[torch.Size]] = [[] for _ in self._dropouts]
+        self._keeping = keeping
+        with ExitStack() as undo, _without_trace(self._module, device := self._group.mesh.device_type):
+            changes = [(self, "_seen", seen), (self._group, "in_loss", False)]
+            for owner, name, value in [*changes, *zip(self._dropouts, repeat("shapes"), shapes)]:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            output = self._forward(*args, **kwargs)
+            seen.append(torch.rand(8, device=device))  # shows other noise, however small its effect was here
         # Attention may also return its weights, which are those of this rank's heads.
         is_attention = isinstance(output, tuple) and hasattr(self._module, "head_dim")
-        return [*seen, *tensors_in(output[0] if is_attention else output)]
+        return [*seen, *tensors_in(output[0] if is_attention else output)], shapes
 
 
 @contextmanager
-def _without_trace(module: nn.Module, group: TensorGroup) -> Iterator[None]:
-    with ExitStack() as undo, torch.no_grad():
-        for owner, name in [(group, "in_loss"), *((each, "training") for each in module.modules())]:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, False)
-        for buffer in module.buffers():
-            undo.callback(buffer.data.copy_, buffer.clone())
+def _without_trace(module: nn.Module, device_type: str) -> Iterator[None]:
+    devices = [torch.cuda.current_device()] if device_type == "cuda" else []
+    with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(devices), ModuleState(module).swapped_in():
+        for attributes in map(vars, module.modules()):  # such as a counter, or the length of a cached buffer
+            undo.callback(attributes.update, dict(attributes))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.clear_autocast_cache)  # weights that were cast without a graph
         yield
 
@@ -129,8 +134,3 @@ def _agree(given: list[Tensor], expected: list[Tensor]) -> bool:
         for one, other in zip(given, expected, strict=True)
         if one.is_floating_point()
     )
-
-
-def _has_dropout(module: nn.Module) -> bool:
-    rates = [value for name, value in vars(module).items() if "drop" in name or name == "p"]
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
