@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import drawbar
-from drawbar_hf.grouping import Group, groups_for
+from drawbar_hf.grouping import WHOLE, Group, groups_for
 from drawbar_hf.head import Head, head_of, selects_tokens
 from drawbar_hf.models import base_of
 from drawbar_hf.sources import IGNORED
@@ -51,13 +51,13 @@ def next_tokens(labels: Tensor) -> Tensor:
     return pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
-def predict(model: Any, inputs: Mapping[str, Tensor], wanted: Tensor) -> Prediction:
+def predict(model: Any, inputs: Mapping[str, Tensor], wanted: Tensor, regroup: bool = True) -> Prediction:
     """Run all of the model but its head, on as little padding as pays."""
     # Outside the loop, in which a graph break would make the compiler give up this whole function.
     if torch.compiler.is_compiling() or not selects_tokens(base_of(model)):
         logits, output = predict_tokens(model, inputs, wanted, select_late=True)
         return Prediction(Head(), logits, [Call(dict(inputs), wanted, output)])
-    head, groups = head_of(model, wanted.device), groups_for(model, inputs, wanted)
+    head, groups = head_of(model, wanted.device), groups_for(model, inputs, wanted) if regroup else [WHOLE]
     calls, parts = [], []
     for group in groups:
         own_inputs, own_wanted = {name: group.of(each) for name, each in inputs.items()}, group.of(wanted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -35,6 +36,20 @@ class NextTokenLoss(ChecksSources):
             raise drawbar.ConfigError(f"must be 'batch' or 'row', got {balance_over!r}", "balance_over")
         self.balance_over = balance_over
         self.couples_samples = False
+        self._regroups: bool | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"regroups": self._regroups}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._regroups = state["regroups"]
+
+    @drawbar.hookimpl
+    def on_train_start(self, run: drawbar.Run) -> None:
+        """Dropout's masks follow the rows' grouping, so a stored run without this state goes on with whole batches."""
+        if self._regroups is None:
+            self._regroups = run.step == 0
+        super().on_train_start(run)
 
     @drawbar.hookimpl
     def on_model_built(self, model: Any) -> None:
@@ -42,7 +57,8 @@ class NextTokenLoss(ChecksSources):
 
     def __call__(self, model: Any, batch: Any, context: drawbar.LossContext | None = None) -> drawbar.LossResult:
         inputs, following = inputs_of(batch), next_tokens(labels_of(batch, "hf_text", 2))
-        prediction, targets = predict(model, inputs, wanted := following != IGNORED), following[wanted]
+        prediction = predict(model, inputs, wanted := following != IGNORED, regroup=self._regroups is not False)
+        targets = following[wanted]
         z_coefficient, weight = auxiliary.z_loss_coefficient(model), wanted.sum()
         total, correct = score(prediction.head, prediction.hidden, targets, summed=True, z_coefficient=z_coefficient)
         coefficient = auxiliary.balance_coefficient(model)

@@ -7,6 +7,8 @@ import torch
 import yaml
 
 import drawbar
+from drawbar.checkpoint.format import Checkpoint, write_manifest
+from drawbar_hf import NextTokenLoss, forward, grouping
 from harness import Command, assert_same_run, checkpoint_steps, saved_tensors, wait_until
 from tiny_transformers import completions, fine_tuning, save_model, write_rows
 
@@ -51,6 +53,30 @@ def test_the_checkpoints_of_a_lora_run_do_not_write_the_base_again(base):
         for name, tensor in safetensors.torch.load_file(file).items()
     }
     torch.testing.assert_close(kept, original, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stored_with_groups", [False, True])
+def test_a_stored_run_goes_on_with_the_dropout_masks_that_it_would_have_drawn(stored_with_groups, monkeypatch):
+    def trainer(name):
+        keys = fine_tuning(model, completions(16), training={"save_dir": name, "global_batch_size": 8})
+        return drawbar.Trainer(**keys, validation_data={"dev": keys["train_data"]})
+
+    model = save_model("noisy", resid_pdrop=0.2)
+    monkeypatch.setattr(grouping, "_CALL_ON_CPU", (0, 0))
+    with monkeypatch.context() as earlier:
+        if not stored_with_groups:
+            earlier.setattr(forward, "groups_for", lambda *_: [grouping.WHOLE])
+            earlier.delattr(NextTokenLoss, "state_dict")
+            earlier.delattr(NextTokenLoss, "load_state_dict")
+        trainer("unbroken").fit()
+        trainer("run").fit(stop_after=2)
+    if not stored_with_groups:  # such a run has no probe either
+        stored = Checkpoint(drawbar.Location("run/checkpoints/step-000000002"))
+        write_manifest(stored.folder, {key: each for key, each in stored.manifest.items() if key != "probe"})
+    trainer("run").fit(stop_after=4)
+    trainer("run").fit()
+    trainer("run").evaluate()  # which compares the probe too
+    torch.testing.assert_close(saved_tensors("run"), saved_tensors("unbroken"), rtol=0, atol=0)
 
 
 @pytest.mark.slow
