@@ -16,6 +16,7 @@ from torch import nn
 import drawbar
 import harness
 import tiny
+from drawbar.checkpoint import frozen
 from drawbar.cli.main import main
 from harness import checkpoint_steps, read_metrics, saved_tensors
 
@@ -212,6 +213,24 @@ def test_a_file_that_is_lost_in_mid_run_is_written_again(harm, caplog):
     assert caplog.text.count("What it held is saved again") == 1
     tiny.assert_same_weights(loaded(), run.model)
     tiny.assert_same_weights(loaded(checkpoint=2)[0], run.model[0])
+
+
+@pytest.mark.parametrize("lost_at", ["a stop", "a save"])
+def test_a_large_tensor_is_cut_into_files_of_which_any_may_be_lost(lost_at, monkeypatch):
+    def lose_one():
+        max(FROZEN.iterdir(), key=os.path.getsize).unlink()
+
+    monkeypatch.setattr(frozen, "_FILE_BYTES", 500_000)
+    (unbroken := trainer({"save_dir": "unbroken"})).fit()
+    callbacks = [tiny.on("on_checkpoint", lambda step: step == 2 and lost_at == "a save" and lose_one())]
+    trainer(callbacks=callbacks).fit(stop_after=5)
+    if lost_at == "a stop":
+        lose_one()
+    (resumed := trainer(callbacks=callbacks)).fit()
+    tiny.assert_same_weights(resumed.model, unbroken.model)
+    tiny.assert_same_weights(loaded(), unbroken.model)
+    parts = [safetensors.torch.load_file(file).get("0.1.weight", ()) for file in FROZEN.iterdir()]
+    assert sorted(filter(None, map(len, parts))) == [88, 156, 156]
 
 
 def test_a_base_that_a_hook_freezes_at_each_start_is_written_once():

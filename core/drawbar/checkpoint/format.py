@@ -106,7 +106,11 @@ class Checkpoint:
         return section.read(section.tree)
 
     def frozen_section(self, file: str, shard_of: ShardOf = unsharded) -> Section:
-        return Section({0: self.frozen_folder / file}, shard_of, read_ahead=_CHUNK // len(self.frozen))
+        """With the files that hold the other rows of its tensor, if there are any."""
+        files = [other for other, entry in self.frozen.items() if entry["names"] == self.frozen[file]["names"]]
+        files.sort(key=lambda other: self.frozen[other].get("rows", ()))
+        locations = {number: self.frozen_folder / other for number, other in enumerate(files)}
+        return Section(locations, shard_of, read_ahead=_CHUNK * len(files) // len(self.frozen))
 
 
 class Section:

@@ -1,6 +1,6 @@
 """Parameters that are not trained: written once, to files that a run's checkpoints share.
 
-The files hold whole tensors and are named after their content, so they are the same on any number of ranks.
+The files are cut by size alone and named after their content, so they are the same on any number of ranks.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -30,6 +30,14 @@ _TRANSFER_BYTES = 32 * 2**20
 _log = logging.getLogger("drawbar")
 
 State = Mapping[str, Any]
+
+
+class _Content(NamedTuple):
+    """What one file holds."""
+
+    tensors: State
+    rows: range | None = None
+    """Of a tensor that is too large for one file."""
 
 
 class FrozenFiles:
@@ -64,7 +72,8 @@ class FrozenFiles:
         unchanged = [name for name, fingerprint in self._fingerprints.items() if fingerprint == before.get(name)]
         stable = set(unchanged).intersection(*self._mesh.gather(unchanged))
         lost = self._mesh.on_rank_zero(self._lost) if self._files else []
-        self._files = {f: e for f, e in self._files.items() if f not in lost and stable.issuperset(e["names"])}
+        intact = stable - names_in({file: self._files[file] for file in lost})
+        self._files = {file: entry for file, entry in self._files.items() if intact.issuperset(entry["names"])}
 
         rest = without(state, self._files)
         new = {name: tensor for name, tensor in rest.items() if name in stable}
@@ -121,14 +130,14 @@ class FrozenFileRepair:
         """`load_initial` gives the named parameters what they had when the run began, as far as it can."""
         damaged = {file: entry for file, entry in self._damaged(checkpoint.frozen).items() if file not in self._tried}
         self._tried.update(damaged)
-        groups = [
-            {name: state[name] for name in entry["names"]}
+        contents = [
+            _Content({name: state[name] for name in entry["names"]}, range(*entry["rows"]) if "rows" in entry else None)
             for entry in damaged.values()
             if all(isinstance(state.get(name), nn.Parameter) for name in entry["names"])
         ]
-        if groups:
+        if contents:
             load_initial(names_in(damaged))
-        for file in _write(self._store, self._mesh, groups, only=damaged):
+        for file in _write(self._store, self._mesh, contents, only=damaged):
             _log.warning(
                 "%s was damaged or missing. The model as built has written it anew.", self._store.frozen / file
             )
@@ -162,14 +171,16 @@ def _version_of(file: Location) -> object:
     return [info.get(key) for key in ("size", "etag", "mtime", "created")]
 
 
-def _write(store: CheckpointStore, mesh: Mesh, groups: Sequence[State], only: Collection[str] | None = None) -> Entries:
-    """Each rank takes one group a round. With `only`, a file whose content gives it another name is not written."""
+def _write(
+    store: CheckpointStore, mesh: Mesh, contents: Sequence[_Content], only: Collection[str] | None = None
+) -> Entries:
+    """Each rank takes one file a round. With `only`, a file whose content gives it another name is not written."""
     written: Entries = {}
-    for first in range(0, len(groups), mesh.world_size):
+    for first in range(0, len(contents), mesh.world_size):
         outcome: dict[str, Any]
-        own = _gather_own(mesh, groups[first : first + mesh.world_size])
+        own = _gather_own(mesh, in_round := contents[first : first + mesh.world_size])
         try:
-            outcome = {"written": _write_file(store, own, only)} if own else {}
+            outcome = {"written": _write_file(store, in_round[mesh.rank], own, only)} if own else {}
         except (DrawbarError, OSError) as error:
             outcome = {"error": str(error)}
         del own
@@ -180,56 +191,68 @@ def _write(store: CheckpointStore, mesh: Mesh, groups: Sequence[State], only: Co
     return written
 
 
-def _write_file(store: CheckpointStore, group: State, only: Collection[str] | None) -> Entries:
-    tree = json.dumps((encoder := Encoder()).encode(group))
-    chunks = chunks_of(encoder.tensors, {"tree": tree})
+def _write_file(
+    store: CheckpointStore, content: _Content, values: Mapping[Tensor, Tensor], only: Collection[str] | None
+) -> Entries:
+    metadata = {"tree": json.dumps((encoder := Encoder()).encode(content.tensors))}
+    entry: dict[str, Any] = {"names": list(content.tensors)}
+    if (rows := content.rows) is not None:
+        offsets = {name: [rows.start] + [0] * (tensor.dim() - 1) for name, tensor in encoder.tensors.items()}
+        metadata["offsets"], entry["rows"] = json.dumps(offsets), [rows.start, rows.stop]
+    chunks = chunks_of({name: values[tensor] for name, tensor in encoder.tensors.items()}, metadata)
     file = f"{(digest := checksum(chunks))[:16]}.safetensors"
     if only is not None and file not in only:
         return {}
     (store.frozen / file).write(chunks)
-    return {file: {"names": list(group), "bytes": sum(map(len, chunks)), "sha256": digest}}
+    return {file: entry | {"bytes": sum(map(len, chunks)), "sha256": digest}}
 
 
-def _gather_own(mesh: Mesh, groups: Sequence[State]) -> State:
-    """The group that has this rank's number, with whole tensors."""
+def _gather_own(mesh: Mesh, contents: Sequence[_Content]) -> dict[Tensor, Tensor]:
+    """For the file that has this rank's number, the values of each tensor."""
     own = {}
-    for owner, group in enumerate(groups):
-        whole = {tensor: _whole(mesh, tensor, owner) for tensor in dict.fromkeys(group.values())}
-        if owner == mesh.rank:
-            own = {name: whole[tensor] for name, tensor in group.items()}
+    for owner, (tensors, rows) in enumerate(contents):
+        for tensor in dict.fromkeys(tensors.values()):
+            values = _unsharded(mesh, tensor, rows)
+            if owner == mesh.rank:
+                own[tensor] = values.cpu()
+            del values
     return own
 
 
-def _whole(mesh: Mesh, tensor: Tensor, owner: int) -> Tensor:
-    """Only `owner` gets all of a sharded tensor."""
+def _unsharded(mesh: Mesh, tensor: Tensor, rows: range | None) -> Tensor:
     if (shard := mesh.backend.shard_of(tensor)) is None:
-        return tensor
-    local = shard.local.detach()
-    places = mesh.gather([list(shard.offset), list(local.shape)] if shard.saves and local.numel() else None)
-    parts = mesh.all_gather_everywhere(flat_bytes(local)[: None if shard.saves else 0])
-    if owner != mesh.rank:
-        return tensor
-    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    for place, part in zip(places, parts, strict=True):
-        if place:
-            region = tuple(slice(start, start + size) for start, size in zip(*place, strict=True))
-            whole[region].copy_(part.view(tensor.dtype).view(place[1]))
-    return whole
+        return tensor.detach() if rows is None else tensor.detach()[rows.start : rows.stop]
+    local, offset, shape = shard.local.detach(), shard.offset, tuple(tensor.shape)
+    if rows is not None:
+        local = local[max(rows.start - offset[0], 0) : max(rows.stop - offset[0], 0)]
+        offset, shape = (max(offset[0] - rows.start, 0), *offset[1:]), (len(rows), *shape[1:])
+    values = local.new_zeros(shape)
+    if shard.saves and local.numel():
+        values[tuple(slice(start, start + size) for start, size in zip(offset, local.shape, strict=True))] = local
+    # An all-gather would pad each rank's part to the largest. As bytes, the sum keeps every bit.
+    return mesh.all_reduce_everywhere(flat_bytes(values)).view(values.dtype).view(shape)
 
 
-def _split(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    """Groups of up to a file's size. The names of a tied tensor stay together."""
+def _split(tensors: Mapping[str, Tensor]) -> list[_Content]:
+    """Up to a file's size each. The names of a tied tensor stay together."""
     groups: list[dict[str, Tensor]] = []
     group_of: dict[Tensor, dict[str, Tensor]] = {}
     room = 0
     for name, tensor in tensors.items():
         if tensor not in group_of:
-            if not groups or _size_of(tensor) > room:
+            if not groups or tensor.nbytes > room:
                 groups.append({})
                 room = _FILE_BYTES
-            group_of[tensor], room = groups[-1], room - _size_of(tensor)
+            group_of[tensor], room = groups[-1], room - tensor.nbytes
         group_of[tensor][name] = tensor
-    return groups
+    return [_Content(group, rows) for group in groups for rows in _row_ranges(next(iter(group.values())))]
+
+
+def _row_ranges(tensor: Tensor) -> Sequence[range | None]:
+    if tensor.nbytes <= _FILE_BYTES:
+        return [None]
+    rows, count = range(len(tensor)), max(_FILE_BYTES * len(tensor) // tensor.nbytes, 1)
+    return [rows[start : start + count] for start in rows[::count]]
 
 
 def _fingerprint(tensor: Tensor) -> int:
@@ -241,8 +264,4 @@ def _fingerprint(tensor: Tensor) -> int:
 
 
 def _bytes_in(state: State) -> int:
-    return sum(map(_size_of, {value for value in state.values() if isinstance(value, Tensor)}))
-
-
-def _size_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    return sum(tensor.nbytes for tensor in {value for value in state.values() if isinstance(value, Tensor)})

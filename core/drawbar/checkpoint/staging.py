@@ -47,7 +47,7 @@ class Reserve:
 
 def packed_buffers(tensors: Mapping[str, Tensor], pin_memory: bool) -> dict[str, Tensor]:
     """torch rounds each pinned allocation up to a power of two, so the buffers share blocks of such sizes."""
-    sizes = [_size_of(tensor) for tensor in tensors.values()]
+    sizes = [tensor.nbytes for tensor in tensors.values()]
     block_sizes, places = _pack([size + -size % _ALIGNMENT for size in sizes])
     blocks = [_block(size, pin_memory) for size in block_sizes]
     return {
@@ -77,7 +77,3 @@ def _block(size: int, pin_memory: bool) -> Tensor:
     if pin_memory:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
     return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages, which are far quicker to map
-
-
-def _size_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()

@@ -38,13 +38,8 @@ class Mesh:
 
     def all_reduce_everywhere(self, values: Tensor) -> Tensor:
         """Over all ranks, as for the parts of a sharded tensor."""
-        return self.backend.all_reduce(values, **self._everywhere())
-
-    def all_gather_everywhere(self, rows: Tensor) -> list[Tensor]:
-        return self.backend.all_gather(rows, **self._everywhere())
-
-    def _everywhere(self) -> dict[str, Any]:
-        return {"everywhere": True} if self.tensor_size > 1 else {}
+        options: dict[str, Any] = {"everywhere": True} if self.tensor_size > 1 else {}
+        return self.backend.all_reduce(values, **options)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. Every rank gets its result, or raises its error."""

@@ -87,13 +87,11 @@ class Distributed:
         return values
 
     @uncompiled
-    def all_gather(self, rows: Tensor, everywhere: bool = False) -> list[Tensor]:
-        counts, group = self._gather_sizes(len(rows)), None
-        if not everywhere:
-            counts, group = counts[self._layout.tensor_rank :: self._layout.tensor_size], self._layout.data_group
+    def all_gather(self, rows: Tensor) -> list[Tensor]:
+        counts = self._gather_sizes(len(rows))[self._layout.tensor_rank :: self._layout.tensor_size]
         padding = rows.new_zeros(max(*counts, 1) - len(rows), *rows.shape[1:])
         deferred = self._deferred_by_gathers() if rows.requires_grad else ()
-        stacked = all_gather_with_gradient(torch.cat([rows, padding]), group, *deferred)
+        stacked = all_gather_with_gradient(torch.cat([rows, padding]), self._layout.data_group, *deferred)
         if stacked.requires_grad:
             self._anchors.append(stacked)
         return [part[:count] for part, count in zip(stacked, counts, strict=True)]

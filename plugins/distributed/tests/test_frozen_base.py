@@ -18,7 +18,7 @@ FSDP = {"use": "fsdp", "units": "Block"}
 
 def config(**changes):
     shutil.copy(frozen_recipe.__file__, ".")
-    return write_config(model={"use": "frozen_recipe:network", "file_bytes": 20_000}, **changes)
+    return write_config(model={"use": "frozen_recipe:network", "file_bytes": 400_000}, **changes)
 
 
 def shared_files(save_dir="run"):
@@ -29,7 +29,7 @@ def test_the_base_is_written_once_and_repaired_on_any_ranks():
     drawbar("run", config(), "training.save_dir=unbroken")
     on_ranks(3, "run", config(backend=FSDP), "--stop-after", 1)
     written = shared_files()
-    assert len(written) == 5
+    assert len(written) == 6
     assert written.keys() == shared_files("unbroken").keys()
     on_ranks(2, "run", config(backend="ddp"), "--stop-after", 3)
     assert shared_files() == written
