@@ -1,5 +1,6 @@
 """A small float64 language model for tensor parallelism, with every kind of layer that can be split."""
 
+import copy
 import json
 import random
 import shutil
@@ -168,6 +169,16 @@ class Unseeded:
 
     def __getitem__(self, index):
         return rows()[random.SystemRandom().randrange(30)]
+
+
+class ChecksACopy:
+    @drawbar.hookimpl
+    def on_train_end(self, run):
+        twin, tokens = copy.deepcopy(run.model), torch.ones(2, 5, dtype=torch.int64)
+        with torch.no_grad():
+            assert twin(tokens).equal(run.model(tokens))
+            twin.blocks[0].mlp[0].weight.mul_(2)
+            assert not twin(tokens).equal(run.model(tokens))
 
 
 class LogitSum:

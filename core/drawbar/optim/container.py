@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import logging
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +22,7 @@ from drawbar.base.protocols import Schedule
 from drawbar.base.tree import leaves
 from drawbar.optim import state as optimizer_state
 from drawbar.optim.master_weights import MasterWeights
+from drawbar.optim.optimizers import is_sharded
 from drawbar.optim.rate import Rate, SchedulerRate
 from drawbar.optim.schedulers import Scheduler, SchedulerSpec
 from drawbar.optim.selection import GroupNames, Selection
@@ -29,6 +31,7 @@ from drawbar.optim.state import Read, parameters_of
 DEFAULT_GROUP = "default"
 
 _HOW_TO_UNFREEZE = "To train a part from a later step, put it in optimizer.groups with a schedule that starts at 0."
+_OF_SHARDING = re.compile("DTensor|[Ss]harding (propagation|strategy)")
 _log = logging.getLogger("drawbar")
 
 
@@ -198,6 +201,14 @@ class Optimizers:
             optimizer.param_groups = _by_mesh(chosen) if optimizer in self._on_several_meshes else chosen
             try:
                 optimizer.step() if closure is None else optimizer.step(closure)
+            except RuntimeError as error:
+                if closure is not None or not is_sharded(chosen) or not _OF_SHARDING.search(str(error)):
+                    raise
+                raise ConfigError(
+                    f"{type(optimizer).__name__} uses an operation that torch lacks for sharded parameters. Choose "
+                    "another, such as adamw, sgd or muon, or use the backend ddp without tensor_parallel.",
+                    "optimizer",
+                ) from error
             finally:
                 optimizer.param_groups = groups
                 vars(optimizer).pop("found_inf", None)

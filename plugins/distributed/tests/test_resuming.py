@@ -123,6 +123,11 @@ def test_other_optimizers_resume_under_fsdp(optimizer):
     assert_near(exported("run"), exported("single"))
 
 
+def test_an_optimizer_that_cannot_step_shards_is_named():
+    config = write_config(optimizer={"use": "torch.optim:Rprop"}, backend="fsdp")
+    assert "Rprop uses an operation that torch lacks for sharded" in on_ranks(2, "run", config, code=2).err
+
+
 def test_a_warm_start_fills_a_model_built_on_meta():
     drawbar("run", config := write_config(), "training.save_dir=base")
     backend = json.dumps(FSDP | {"build_on_meta": True})

@@ -76,6 +76,11 @@ def test_ranks_that_would_split_a_layer_over_different_batches_are_refused():
 
 
 @pytest.mark.slow
+def test_a_split_model_can_be_copied():
+    on_ranks(2, "run", write_config(backend=DDP, callbacks={"copy": "split_recipe:ChecksACopy"}))
+
+
+@pytest.mark.slow
 def test_a_run_moves_between_layouts():
     drawbar("run", write_config("single", training={"num_train_steps": 5}))
     turned = DDP | {"tensor_plan": {"bag": "colwise", "blocks.*.mlp.0": "rowwise"}}

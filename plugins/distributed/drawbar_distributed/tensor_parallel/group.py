@@ -19,6 +19,10 @@ class TensorGroup:
         """Whether this is the step's own backward pass, and not one that a loss or an update rule runs."""
         self.in_loss = False
 
+    def __deepcopy__(self, memo: object) -> TensorGroup:
+        """A copy of the model, such as a teacher, is split over the same ranks."""
+        return self
+
     def sum(self, partial: Tensor) -> Tensor:
         return cast(Tensor, _Sum.apply(partial, self.group))  # type: ignore[no-untyped-call]
 
