@@ -1,6 +1,6 @@
 """Peak memory of one rank under `fsdp` and `ddp`, on the CPU, while building, training, saving and loading.
 
-    python benchmarks/fsdp_memory.py [--ranks 1 2 4]
+    python -m benchmarks.fsdp_memory [--ranks 1 2 4]
 
 Each figure is the greatest resident size that any rank has reached by the end of that phase, less its size before the
 model is built. Loading is measured in a second job, which resumes the first. It needs Linux, and about 5 GB.
@@ -9,7 +9,6 @@ model is built. Loading is measured in a second job, which resumes the first. It
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 import drawbar
+from benchmarks.measuring import ROOT, peak_resident
 
 WIDTH, LAYERS, STEPS = 1024, 32, 2
 BACKENDS = {"fsdp": {"use": "fsdp", "units": "Linear", "build_on_meta": True}, "ddp": "ddp"}
@@ -37,14 +37,10 @@ def loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
     return (model(batch["x"]) - batch["x"]).square().mean()
 
 
-def peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
 class Peaks:
     def __init__(self, path: str) -> None:
         torch.optim.AdamW([torch.zeros(1, requires_grad=True)])  # its first use imports much of torch
-        self.path, self.before = Path(path), peak()
+        self.path, self.before = Path(path), peak_resident()
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:
@@ -61,7 +57,7 @@ class Peaks:
             self.note(run, "saving")
 
     def note(self, run: drawbar.Run, phase: str) -> None:
-        most = max(run.gather(peak() - self.before))
+        most = max(run.gather(peak_resident() - self.before))
         if run.rank == 0:
             (self.path / phase).write_text(str(most))
 
@@ -69,16 +65,16 @@ class Peaks:
 def measure(backend: str, count: int) -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
         config = {
-            "model": "fsdp_memory:model",
-            "loss": "fsdp_memory:loss",
-            "train_data": {"use": "fsdp_memory:rows"},
+            "model": "benchmarks.fsdp_memory:model",
+            "loss": "benchmarks.fsdp_memory:loss",
+            "train_data": {"use": "benchmarks.fsdp_memory:rows"},
             "backend": BACKENDS[backend],
-            "callbacks": {"peaks": {"use": "fsdp_memory:Peaks", "path": folder}},
+            "callbacks": {"peaks": {"use": "benchmarks.fsdp_memory:Peaks", "path": folder}},
             "training": {"save_dir": f"{folder}/run", "num_train_steps": 9, "global_batch_size": 8, "device": "cpu"},
         }
         (path := Path(folder, "config.json")).write_text(json.dumps(config))
         # With a fixed threshold, glibc gives freed tensors back, and the resident size follows what is in use.
-        env = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "MALLOC_MMAP_THRESHOLD_": "65536"}
+        env = os.environ | {"PYTHONPATH": str(ROOT), "MALLOC_MMAP_THRESHOLD_": "65536"}
         for last in (STEPS, STEPS + 1):
             command = [sys.executable, "-m", "drawbar", "run", path, f"--nproc={count}", f"--stop-after={last}"]
             subprocess.run(command, env=env, stdout=subprocess.DEVNULL, check=True, timeout=900)

@@ -46,6 +46,7 @@ from .jobs.stored_run import StoredRun as StoredRun
 from .jobs.trainer import Trainer as Trainer
 from .jobs.trainer import from_config as from_config
 from .rundir.artifact_files import artifact_file as artifact_file
+from .rundir.metrics_log import json_safe as json_safe
 from .rundir.run_id import persistent_id as persistent_id
 from .train.hookspecs import hookimpl as hookimpl
 from .train.passes import MicroBatch as MicroBatch

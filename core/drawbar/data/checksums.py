@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-import re
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,12 +15,12 @@ from torch import Tensor, strided
 from drawbar.base import rng, tree
 from drawbar.base.object_state import ObjectState
 from drawbar.base.tensor_bytes import bytes_of
+from drawbar.data.sample_content import looks_like_path
 from drawbar.data.source import BoundSource
 
 MAX_SAMPLES, MAX_BYTES, MAX_TIME_IN_S = 100_000, 256 * 2**20, 3.0
 
 _FILE_BLOCKS = 64
-_PATH = re.compile(r"(/|\w+://).*|[^\s/]*/\S*")
 
 
 def sample_checksums(source: BoundSource) -> dict[str, str]:
@@ -69,8 +68,7 @@ def _hash_tree(value: Any, update: Callable[[Any], object]) -> int:
         elif isinstance(leaf, bytes):
             content = leaf
         elif isinstance(leaf, int | float | str | None):
-            # Text that looks like a path changes when the data is moved.
-            content = b"" if isinstance(leaf, str) and _PATH.fullmatch(leaf) else ascii(leaf).encode()
+            content = b"" if looks_like_path(leaf) else ascii(leaf).encode()
         elif hasattr(leaf, "tobytes") and not getattr(getattr(leaf, "dtype", None), "hasobject", False):
             content = leaf.tobytes()  # arrays and images
         update(ascii((field, len(content))).encode())

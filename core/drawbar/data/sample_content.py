@@ -75,11 +75,16 @@ def _copy_object(value: Any) -> Any:
     return copied
 
 
+def looks_like_path(leaf: Any) -> bool:
+    """Such text may change when the data is moved."""
+    return isinstance(leaf, str) and _PATH.fullmatch(leaf) is not None
+
+
 def digest(samples: Any) -> str:
     """Of a path only the last part counts, since the same data may be kept in different places."""
     found = hashlib.sha256()
     for field, leaf in sorted(tree.leaves(samples), key=lambda item: item[0]):
-        is_path = isinstance(leaf, os.PathLike) or (isinstance(leaf, str) and _PATH.fullmatch(leaf))
+        is_path = isinstance(leaf, os.PathLike) or looks_like_path(leaf)
         found.update(field.encode() + content(os.path.basename(leaf) if is_path else leaf))
     return found.hexdigest()[:16]
 
@@ -89,8 +94,7 @@ def content(leaf: Any) -> bytes:
     if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
         return f"{leaf.dtype}{list(leaf.shape)}".encode() + bytes_of(leaf)
     if isinstance(leaf, bytes | int | float | str | None):
-        # Text that looks like a path may change when the data is moved.
-        return b"" if isinstance(leaf, str) and _PATH.fullmatch(leaf) else repr(leaf).encode()
+        return b"" if looks_like_path(leaf) else repr(leaf).encode()
     if hasattr(leaf, "tobytes") and not getattr(getattr(leaf, "dtype", None), "hasobject", False):
         return bytes(leaf.tobytes())  # arrays and images
     return type(leaf).__name__.encode()

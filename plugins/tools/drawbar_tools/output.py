@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any, TypeVar
 
@@ -34,7 +33,7 @@ def keeping_stdout(as_json: bool) -> AbstractContextManager[object]:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(_json_safe(value), indent=1, default=str))
+    click.echo(json.dumps(drawbar.json_safe(value), indent=1, default=str))
 
 
 def print_line(text: str = "", style: str = "", wrap: bool = True) -> None:
@@ -66,12 +65,3 @@ def shown(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
     return "" if value is None else str(value)
-
-
-def _json_safe(value: Any) -> Any:
-    """JSON has no NaN or infinity. They become null, as in metrics.jsonl."""
-    if isinstance(value, Mapping):
-        return {key: _json_safe(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_json_safe(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
