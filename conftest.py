@@ -47,10 +47,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.extended)
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests compare with plain loops on the CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_finish():
     gc.freeze()  # modules stay to the end, and searching them for garbage again and again takes seconds
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and `-m gpu`")

@@ -1,7 +1,9 @@
 """`make gpu`: the GPU tests, two examples and the benchmark, each with its share of ten minutes."""
 
 import argparse
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,13 +14,14 @@ import psutil
 import torch
 
 ROOT = Path(__file__).parents[1]
+GRACE_IN_S = 8
 
 
 def parts(device, folder):
     """The name, the seconds and the arguments of each."""
     files = [path for pattern in ("tests/*/test_*.py", "plugins/*/tests/test_*.py") for path in ROOT.glob(pattern)]
     with_gpu_tests = sorted(str(path) for path in files if "pytest.mark.gpu" in path.read_text("utf-8"))
-    yield "tests", 200, ["-m", "pytest", "-q", "-rs", "-n", "4", "-m", "gpu", *with_gpu_tests]
+    yield "tests", 200, ["-m", "pytest", "-q", "-rfEs", "-n", "4", "-m", "gpu", *with_gpu_tests]
     for name in ("masked_regression", "byte_lm"):
         overrides = f"training.device={device}", f"training.save_dir={folder}/{name}"
         yield name, 60, ["-m", "drawbar", "run", f"examples/{name}/{name}.yaml", *overrides]
@@ -28,10 +31,13 @@ def parts(device, folder):
 def verdict(limit, arguments):
     with psutil.Popen([sys.executable, *arguments], cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"}) as process:
         try:
-            return "FAILED" if process.wait(limit) else "passed"
+            return "FAILED" if process.wait(limit - GRACE_IN_S) else "passed"
         except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
-            for each in [*process.children(recursive=True), process]:
-                each.kill()
+            processes = [*process.children(recursive=True), process]
+            process.send_signal(signal.SIGINT)  # so that pytest still reports the failures so far
+            for each in psutil.wait_procs(processes, GRACE_IN_S)[1]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
             return "TIMED OUT"
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import drawbar
 import tiny
-from drawbar.components.state import on_device
+from drawbar.checkpoint.format import Checkpoint
 from drawbar.testing import as_on_an_accelerator
 from harness import read_metrics
 
@@ -285,10 +285,47 @@ def test_state_is_not_lost_to_a_rename_without_consent(name):
     assert renamed.count == 4
 
 
-def test_only_state_that_was_on_a_device_goes_back_there():
-    saved = {"a": {"state": {"x": [torch.ones(1)], "y": torch.ones(1)}, "on_device": ["x.0"]}}
-    state = on_device(saved, torch.device("meta"))["a"]["state"]
+def test_only_state_that_was_on_a_device_goes_back_there(monkeypatch):
+    class OnDevice(torch.Tensor):
+        is_cpu = False
+
+    tally = Tally()
+    monkeypatch.setattr(tally, "state_dict", lambda: {"x": [torch.ones(1).as_subclass(OnDevice)], "y": torch.ones(1)})
+    tiny.trainer(1, {"save_dir": "run"}, callbacks={"tally": tally}).fit()
+    checkpoint = Checkpoint(drawbar.Location("run/checkpoints/step-000000001"))
+    state = checkpoint.read("state", device=torch.device("meta"))["components"]["callbacks.tally"]["state"]
     assert (state["x"][0].is_meta, state["y"].is_meta) == (True, False)
+
+
+class Centered(nn.Linear):
+    """Its extra state has a tensor on its own device, and one that must stay on the CPU."""
+
+    def __init__(self):
+        super().__init__(4, 2, dtype=torch.float64)
+        self.center, self.noise = None, torch.Generator()
+
+    def forward(self, x):
+        self.center = x.mean(0) if self.center is None else self.center.lerp(x.mean(0), 0.5)
+        return super().forward(x - self.center)
+
+    def get_extra_state(self):
+        return {"center": self.center, "noise": self.noise.get_state()}
+
+    def set_extra_state(self, state):
+        self.center = state["center"]
+        self.noise.set_state(state["noise"])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_extra_state_and_a_given_optimizers_state_are_on_the_models_device(device):
+    def trained(save_dir, stop=None):
+        torch.manual_seed(0)
+        optimizer = torch.optim.Adagrad((model := Centered()).parameters())
+        tiny.trainer(6, {"save_dir": save_dir, "device": device}, model=model, optimizer=optimizer).fit(stop_after=stop)
+        return model
+
+    trained("run", 2)
+    assert trained("run").weight.equal(trained("unbroken").weight)
 
 
 @pytest.mark.gpu

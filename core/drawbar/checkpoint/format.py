@@ -16,6 +16,7 @@ from torch import Tensor
 from drawbar.base.codec import Reference, decode
 from drawbar.base.errors import CheckpointError, DataError
 from drawbar.base.protocols import TensorShard
+from drawbar.base.rng import CPU
 from drawbar.base.storage import Location, read_record, with_ranges
 from drawbar.checkpoint.tensor_file import TensorFile
 
@@ -24,6 +25,7 @@ MANIFEST = "manifest.json"
 SET_ASIDE = "manifest.damaged.json"
 WEIGHTS_PREFIX = "weights."
 FROZEN = "frozen"
+ON_DEVICE = "on_device"
 
 _CHUNK = 32 * 2**20
 
@@ -100,10 +102,9 @@ class Checkpoint:
         files = {entry["rank"]: self.folder / file for file, entry in self.files.items() if entry["section"] == name}
         return Section(files, shard_of, saved_by)
 
-    def read(self, name: str, saved_by: int = 0) -> Any:
-        """A whole section, with its tensors on the CPU."""
+    def read(self, name: str, saved_by: int = 0, device: torch.device = CPU) -> Any:
         section = self.section(name, saved_by=saved_by)
-        return section.read(section.tree)
+        return section.read(section.tree, device=device)
 
     def frozen_section(self, file: str, shard_of: ShardOf = unsharded) -> Section:
         """With the files that hold the other rows of its tensor, if there are any."""
@@ -124,14 +125,18 @@ class Section:
         home = self._open(saved_by)[0]
         self.tree: Any = json.loads(home.metadata["tree"]) if "tree" in home.metadata else _plain_tree(home)
 
-    def read(self, tree: Any, like: Tensor | None = None) -> Any:
-        """`tree`, a part of this section's, with its tensors: on the CPU, or laid out as `like` if of its shape."""
+    def read(self, tree: Any, like: Tensor | None = None, device: torch.device = CPU) -> Any:
+        """`tree`, a part of this section's, with its tensors.
+
+        One of `like`'s shape is laid out as that is. Any other is on `device` if it was saved from an accelerator.
+        """
 
         def fetch(reference: Reference) -> Tensor:
             if like is not None and like.dim() and list(like.shape) == reference["shape"]:
                 tensor = torch.empty_like(like.detach(), dtype=self.dtype(reference))
             else:
-                tensor = torch.empty(reference["shape"], dtype=self.dtype(reference), device="cpu")
+                place = device if reference.get(ON_DEVICE) else CPU
+                tensor = torch.empty(reference["shape"], dtype=self.dtype(reference), device=place)
             self.fill(tensor, reference)
             return tensor
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from drawbar.base.codec import Encoder
 from drawbar.base.errors import DrawbarError
-from drawbar.checkpoint.format import Checkpoint, Entries, checksum, write_manifest
+from drawbar.checkpoint.format import ON_DEVICE, Checkpoint, Entries, checksum, write_manifest
 from drawbar.checkpoint.ownership import file_name
 from drawbar.checkpoint.staging import Reserve, host_buffers
 from drawbar.checkpoint.store import CheckpointStore
@@ -146,6 +146,8 @@ class Saver:
         home = rank if section == RANK_SECTION else 0
         tensors, offsets = {}, {}
         for name, tensor in encoder.tensors.items():
+            if not tensor.is_cpu:
+                encoder.references[name][ON_DEVICE] = True
             if shard := self._mesh.backend.shard_of(tensor):
                 if shard.saves:
                     tensors[name], offsets[name] = shard.local, shard.offset

@@ -16,6 +16,7 @@ from drawbar.base.codec import is_reference
 from drawbar.base.errors import CheckpointError, abridge, counted, suggest
 from drawbar.base.naming import BufferSlot, buffer_slots, buffers_of, model_state, plain_name
 from drawbar.base.protocols import TensorShard
+from drawbar.base.rng import CPU
 from drawbar.base.storage import Location
 from drawbar.checkpoint.format import WEIGHTS_PREFIX, Checkpoint, Section, ShardOf, unsharded
 from drawbar.checkpoint.published import INDEX, SAFETENSORS, find_published, read_torch_file, shards_of
@@ -63,7 +64,8 @@ class _InMemory:
     tensors: Mapping[str, Tensor]
     shard_of: ShardOf
 
-    def read(self, reference: Any) -> Tensor:
+    def read(self, reference: Any, device: torch.device = CPU) -> Tensor:
+        """They stay where they are."""
         return self.tensors[reference["$tensor"]]
 
     def dtype(self, reference: Any) -> torch.dtype:
@@ -162,8 +164,13 @@ def read_named_weights(
     checkpoint: Checkpoint, names: Iterable[str], model: nn.Module, shard_of: ShardOf
 ) -> dict[str, Mapping[str, Tensor]]:
     """Each tensor is laid out like the model's of the same name."""
+
+    def read(section: Section, value: Any, like: Any) -> Any:
+        tensor = section.read(value, like)
+        return tensor.to(like.device) if isinstance(like, Tensor) else tensor  # also one without a dimension
+
     own, sections = model_state(model), {name: checkpoint.section(WEIGHTS_PREFIX + name, shard_of) for name in names}
-    return {name: {key: s.read(value, own.get(key)) for key, value in s.tree.items()} for name, s in sections.items()}
+    return {name: {key: read(s, value, own.get(key)) for key, value in s.tree.items()} for name, s in sections.items()}
 
 
 def fill_model(
@@ -183,8 +190,8 @@ def fill_model(
         raise CheckpointError(
             f"{origin} does not fit the model. {problems[0].upper()}{problems[1:]}. Skip these, or turn `strict` off."
         )
-    own = {id(tensor) for tensor in [*model.parameters(), *model.buffers()]}
-    through_model = {}
+    own = {id(tensor): tensor.device for tensor in [*model.parameters(), *model.buffers()]}
+    through_model, device = {}, next(iter(own.values()), CPU)
     for name in filter(stored.__contains__, report.loaded):
         (section, value), target = stored[name], state[name]
         if name in buffers:
@@ -192,7 +199,7 @@ def fill_model(
         elif id(target) in own and is_reference(value):
             section.fill(target, value)
         else:
-            through_model[name] = section.read(value)  # extra state, and what a state_dict hook made up
+            through_model[name] = section.read(value, device=device)  # extra state, and what a state_dict hook made up
     if through_model:
         wrapped = {plain_name(name): name for name in model.state_dict()}
         model.load_state_dict({wrapped[name]: value for name, value in through_model.items()}, strict=False)

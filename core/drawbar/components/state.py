@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from drawbar.base.errors import ConfigError
 from drawbar.base.naming import buffer_slots, name_of
-from drawbar.base.tree import leaves, map_leaves
 from drawbar.components.spec import Component
 
 _PAIRS = {
@@ -42,7 +41,7 @@ class ComponentStates:
                     raise ConfigError(f"has {save} but no {load}, so its state would be lost", path)
 
     def state_dict(self) -> dict[str, Any]:
-        return _with_devices(self._collect("state_dict"))
+        return self._collect("state_dict")
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         has_callbacks = any(path.startswith("callbacks.") for path in self._instances)
@@ -55,7 +54,7 @@ class ComponentStates:
             instance.load_state_dict(state)
 
     def rank_state_dict(self) -> dict[str, Any]:
-        return _with_devices(self._collect("rank_state_dict"))
+        return self._collect("rank_state_dict")
 
     def load_rank_state_dicts(self, saved: Sequence[Mapping[str, Any]]) -> None:
         for instance, states in self._matches("rank_state_dict", saved):
@@ -117,23 +116,6 @@ class ComponentStates:
 def without_changed(saved: Mapping[str, Any], changed: Sequence[str]) -> dict[str, Any]:
     """Saved component states, less those of components whose options are among the `changed` keys."""
     return {path: saved[path] for path in saved if not any(f"{key}.".startswith(f"{path}.") for key in changed)}
-
-
-def on_device(saved: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    """Saved component states, with the tensors that were on an accelerator moved to `device`."""
-
-    def moved(state: Any, paths: Sequence[str]) -> Any:
-        tensors = {id(leaf): leaf.to(device) for path, leaf in leaves(state) if path in paths}
-        return map_leaves(lambda leaf: tensors.get(id(leaf), leaf), state) if tensors else state
-
-    return {path: entry | {"state": moved(entry["state"], entry.get("on_device", ()))} for path, entry in saved.items()}
-
-
-def _with_devices(entries: dict[str, Any]) -> dict[str, Any]:
-    for entry in entries.values():
-        if paths := [path for path, leaf in leaves(entry["state"]) if isinstance(leaf, Tensor) and not leaf.is_cpu]:
-            entry["on_device"] = paths
-    return entries
 
 
 def _resize_buffers(module: nn.Module, state: Mapping[str, Any]) -> None:

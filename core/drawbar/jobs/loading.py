@@ -23,7 +23,7 @@ from drawbar.checkpoint.published import find_published
 from drawbar.checkpoint.store import CheckpointStore, find_checkpoint
 from drawbar.checkpoint.weights import Stored, fill_model, open_weights, read_named_weights, stored_weights
 from drawbar.comm.mesh import Mesh
-from drawbar.components.state import ComponentStates, NamedWeights, on_device
+from drawbar.components.state import ComponentStates, NamedWeights
 from drawbar.jobs import weight_edits
 from drawbar.jobs.probing.trained_model import changes_of_model
 from drawbar.train.model_runner import MAIN_LOSS
@@ -162,7 +162,7 @@ class WeightsLoader:
         if loss is not None and any(hasattr(each.instance, "load_state_dict") for each in loss.walk()):
             section = checkpoint.section("state")
             saved = {path: entry for path, entry in section.tree["components"].items() if path.startswith("loss")}
-            ComponentStates([loss]).load_state_dict(on_device(section.read(saved), self._mesh.device))
+            ComponentStates([loss]).load_state_dict(section.read(saved, device=self._mesh.device))
 
     def _fill_unless_another_model(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         """Another activation, say, changes what the model computes and no shape."""

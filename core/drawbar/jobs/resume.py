@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -96,7 +97,8 @@ def warm_start(loop: Loop) -> Lines:
     summary = f"{origin}: {report}"
     if options.optimizer and checkpoint:
         section = checkpoint.section("optimizer", runner.mesh.backend.shard_of)
-        loaded = loop.optimizers.load_state_dict(section.tree, section.read, set(report.loaded))
+        read = functools.partial(section.read, device=runner.mesh.device)
+        loaded = loop.optimizers.load_state_dict(section.tree, read, set(report.loaded))
         summary += f"; optimizer state of {len(loaded):,} parameters"
     yield "warm start", summary
 

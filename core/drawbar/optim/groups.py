@@ -8,13 +8,14 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import attrs
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from drawbar.base.errors import ConfigError, abridge, suggest
 from drawbar.base.naming import names_by_tensor, plain_name, sparse_parameters
 from drawbar.base.protocols import Schedule
+from drawbar.base.tree import leaves
 from drawbar.components.spec import ComponentSpec, Resolver, option_parameters
 from drawbar.config.strict import structure
 from drawbar.optim.container import DEFAULT_GROUP, Optimizers
@@ -125,6 +126,10 @@ class OptimizerSpec:
         known = names_by_tensor(model)
         if any(parameter not in known for group in optimizer.param_groups for parameter in group["params"]):
             raise ConfigError("holds parameters that are not the model's. Give its class or name instead.", "optimizer")
+        # Adagrad makes its state at once, before the model is moved. Loading casts it to each parameter's device.
+        states = [(each, state) for each in known for _, state in leaves(optimizer.state.get(each))]
+        if any(isinstance(state, Tensor) and state.dim() and state.device != each.device for each, state in states):
+            optimizer.load_state_dict(optimizer.state_dict())
         return optimizer
 
     def _build_optimizers(self, model: nn.Module, stored_with: Mapping[str, str]) -> list[Optimizer]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from drawbar.base.naming import BufferSlot, buffer_slots, buffers_of, model_state
 from drawbar.base.reachable import attributes_of
 from drawbar.base.tensor_bytes import bytes_of
-from drawbar.base.tree import copied, to_device
+from drawbar.base.tree import copied, leaves, map_leaves
 from drawbar.comm.mesh import Mesh
 
 
@@ -76,13 +76,18 @@ class Buffers:
         if not (self._may_resize or self._transient or with_extra):
             return
 
-        def of_rank_zero() -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
+        def of_rank_zero() -> tuple[dict[str, Any], dict[str, Any], list[Any], list[bool]]:
             apart = self._persistent.difference(self._synchronized)
             resized = {name: _get(slot) for name, slot in self._slots.items() if slot in apart}
             has_changed = not self._persistent.issuperset(self._backed_up)
-            return resized, self.rank_state_dict() if has_changed else {}, [m.get_extra_state() for m in with_extra]
+            extra = [module.get_extra_state() for module in with_extra]
+            on_device = [not leaf.is_cpu for _, leaf in leaves(extra) if isinstance(leaf, Tensor)]
+            return resized, self.rank_state_dict() if has_changed else {}, extra, on_device
 
-        resized, transient, extra = self._mesh.on_rank_zero(of_rank_zero)
+        def placed(leaf: Any) -> Any:  # a generator's state must stay on the CPU
+            return leaf.to(self._mesh.device) if isinstance(leaf, Tensor) and on_device.pop(0) else leaf
+
+        resized, transient, extra, on_device = self._mesh.on_rank_zero(of_rank_zero)
         if self._mesh.rank:
             for name, value in resized.items():
                 module, attribute = self._slot_named(name)
@@ -90,7 +95,7 @@ class Buffers:
             if transient:
                 self.load_rank_state_dicts([transient])
             for module, state in zip(with_extra, extra, strict=True):
-                module.set_extra_state(to_device(state, self._mesh.device))
+                module.set_extra_state(map_leaves(placed, state))
 
     def _slot_named(self, name: str) -> BufferSlot:
         """Also of a buffer that this rank has not registered yet."""

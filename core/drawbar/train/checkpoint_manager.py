@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import re
@@ -20,7 +21,7 @@ from drawbar.checkpoint.frozen import FrozenFiles, without
 from drawbar.checkpoint.retention import Retention
 from drawbar.checkpoint.saver import RANK_SECTION, Saver, Snapshot
 from drawbar.checkpoint.weights import RESIZED, fill_model, read_named_weights, stored_weights
-from drawbar.components.state import on_device, without_changed
+from drawbar.components.state import without_changed
 from drawbar.optim.container import Optimizers
 from drawbar.train.run import Job
 
@@ -140,18 +141,17 @@ class CheckpointManager:
     def load(self, checkpoint: Checkpoint, changed: Sequence[str], accept_misfit: bool) -> None:
         """This only reads. `changed` are the keys in which the signature differs: what they affect starts anew."""
         mesh, fits = self._mesh, self._load_model_and_optimizers(checkpoint, changed, accept_misfit)
-        shared = checkpoint.read("state")
+        shared = checkpoint.read("state", device=mesh.device)
         shared["progress"] |= {"step": checkpoint.step, "elapsed": shared["elapsed"]}
-        of_ranks = [checkpoint.read(RANK_SECTION, saved_by=rank) for rank in self._predecessors(checkpoint)]
+        of_ranks = [checkpoint.read(RANK_SECTION, rank, mesh.device) for rank in self._predecessors(checkpoint)]
         if not of_ranks:  # a new rank takes rank 0's buffers, as it does those of the model's state dict
             of_first = checkpoint.section(RANK_SECTION)
             of_ranks = [{"components": {}, "buffers": of_first.read(of_first.tree.get("buffers", {}))}]
         shared["components"] = without_changed(shared["components"], changed)
         if not accept_misfit:
             self._refuse_lost_state(checkpoint, shared, of_ranks)
-        for state in (shared, *of_ranks):
-            state["components"] = on_device(state["components"], mesh.device)
-            if any(key.startswith(("model", "loss", "frozen")) for key in changed):
+        if any(key.startswith(("model", "loss", "frozen")) for key in changed):
+            for state in (shared, *of_ranks):
                 for name in ("modes", "generators", "buffers"):
                     state.pop(name, None)
         if any(key.startswith(("mixer", "train_data")) for key in changed):
@@ -189,10 +189,11 @@ class CheckpointManager:
             _log.warning("The model changed: %s", report)
         self._frozen.begin(model_state(model), checkpoint if same_model and report.fits else None)
         section = checkpoint.section("optimizer", shard_of)
+        read = functools.partial(section.read, device=self._mesh.device)
         same_options = report.fits and not any(key.startswith("optimizer") for key in changed)
-        self._optimizers.load_state_dict(section.tree, section.read, set(report.loaded), same_options)
+        self._optimizers.load_state_dict(section.tree, read, set(report.loaded), same_options)
         if not any(_SETS_RATES.fullmatch(key) for key in changed):
-            self._optimizers.load_schedulers(section.tree, section.read)
+            self._optimizers.load_schedulers(section.tree, read)
         return report.fits
 
     def _refuse_lost_state(self, checkpoint: Checkpoint, shared: Any, of_ranks: list[Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import types
 from collections.abc import Callable, Sequence
@@ -108,7 +109,10 @@ class CompiledStep:
         if (key := (dynamic, traces_optimizers, *map(bool, self._module_hooks))) not in self._graphs:
             # torch keeps a few graphs for each code object, which all trainers of a process would have to share.
             own = types.FunctionType(StepGraph.step.__code__.replace(), StepGraph.step.__globals__)
-            options: dict[str, Any] = {"cpp_wrapper": True, "guard_filter_fn": _needed_guards}
+            options: dict[str, Any] = {
+                "cpp_wrapper": _can_build_wrapper(self._runner.mesh.device),
+                "guard_filter_fn": _needed_guards,
+            }
             self._graphs[key] = torch.compile(own, fullgraph=True, dynamic=dynamic, options=options)
         return self._graphs[key]
 
@@ -172,6 +176,11 @@ def _obstacle(setup: StepSetup, rule: UpdateRule, scaler: LossScaler | None) -> 
         "with sparse gradients": setup.sparse,
     }
     return next((what for what, applies in obstacles.items() if applies), None)
+
+
+def _can_build_wrapper(device: torch.device) -> bool:
+    """On CUDA the C++ wrapper needs the toolkit's headers, which pip's torch does not bring."""
+    return device.type != "cuda" or importlib.import_module("torch.utils.cpp_extension").CUDA_HOME is not None
 
 
 def _needed_guards(guards: Sequence[Any]) -> list[bool]:

@@ -21,7 +21,17 @@ _Forward = Callable[..., Any]
 def recompute_activations(model: nn.Module, patterns: str | Sequence[str], device: torch.device) -> None:
     """In place and without a wrapper module, so that names and attributes stay as they are."""
     for module in select(model, patterns, "backend.recompute").values():
-        module.forward = functools.partial(_forward, module, module.forward, bool(generators_of(module)), device)
+        forward = module.forward
+        if device.type == "cuda" and any(isinstance(each, nn.RNNBase) and each.dropout for each in module.modules()):
+            forward = functools.partial(_with_cudnn_reseeded, forward, device)
+        module.forward = functools.partial(_forward, module, forward, bool(generators_of(module)), device)
+
+
+@uncompiled
+def _with_cudnn_reseeded(forward: _Forward, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN seeds its own dropout anew whenever torch's generator is set, as it is before a recomputation."""
+    torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
+    return forward(*args, **kwargs)
 
 
 def _forward(

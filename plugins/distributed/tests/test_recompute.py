@@ -68,3 +68,20 @@ def test_torch_learns_the_device_of_a_module_that_is_called_with_keywords(monkey
 @pytest.mark.gpu
 def test_dropout_on_cuda_is_replayed_in_a_module_that_is_called_with_keywords():
     assert_recomputing_changes_nothing(nn.Linear(4, 4), torch.device("cuda", 0))
+
+
+@pytest.mark.gpu
+def test_cudnn_dropout_is_replayed_in_a_second_recurrent_layer():
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    device = torch.device("cuda", 0)
+    plain = nn.Sequential(*(Recurrent(4, 4, num_layers=2, dropout=0.5) for _ in range(2))).to(device)
+    recompute_activations(recomputing := copy.deepcopy(plain), "Recurrent", device)
+    for layer in plain:
+        layer.register_forward_pre_hook(lambda *_: torch.cuda.set_rng_state(torch.cuda.get_rng_state()))
+    for model in (plain, recomputing):
+        torch.manual_seed(0)
+        model(torch.ones(8, 4, device=device)).sum().backward()
+    torch.testing.assert_close([p.grad for p in recomputing.parameters()], [p.grad for p in plain.parameters()])

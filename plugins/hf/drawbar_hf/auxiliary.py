@@ -87,7 +87,9 @@ def has_unknown_term(model: Any, device: torch.device) -> bool:
         routing = routing_by_row(model, output.router_logits, inputs, torch.ones_like(tokens, dtype=torch.bool))
         rest = rest - coefficient * batch_balance(routing)
     # The decoders of translation models expect labels that are shifted already.
-    plain = cross_entropy(logits[:, :-1].mT, tokens[:, 1:]), cross_entropy(logits.mT, tokens)
+    pairs = (logits[:, :-1], tokens[:, 1:]), (logits, tokens)
+    # Flat, since CUDA's kernel for more dimensions is not deterministic.
+    plain = [cross_entropy(values.flatten(0, 1), targets.flatten()) for values, targets in pairs]
     tolerance = (1e-4 if output.logits.itemsize >= 4 else 2e-2) * max(float(output.loss), 1.0)
     return all(abs(rest - each) > tolerance for each in plain)
 

@@ -95,4 +95,4 @@ def made_up(shape: Mapping[str, Any], device: torch.device) -> Any:
         raise ValueError("cannot be made up")
     positions = torch.arange(count, device="cpu")
     values = (positions * positions * 31 + positions * 89 + 57) % 251 / 256 if is_real else positions % 3 > 0
-    return values.to(device, dtype).reshape(shape["shape"])
+    return tree.to_device(values.to(dtype).reshape(shape["shape"]), device)
