@@ -2,12 +2,15 @@
 
 import http.server
 import json
+import os
+import socket
 import struct
 import threading
 import traceback
 import zipfile
 from pathlib import Path
 
+import fsspec
 import pytest
 import safetensors.torch
 import torch
@@ -63,7 +66,11 @@ def server():
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
-            return self.send_error(served.failures.pop(0)) if served.failures else super().send_head()
+            status = served.failures.pop(0) if served.failures else None
+            if status == "reset":
+                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                return os.close(self.connection.detach())
+            return self.send_error(status) if status else super().send_head()
 
         def log_message(self, *_):
             pass
@@ -85,6 +92,51 @@ def test_over_http_only_404_means_missing(server):
     with pytest.raises(drawbar.StorageError, match="is denied"):
         (folder / "file").exists()
     assert len(server.failures) == 2  # HEAD and GET, once
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_the_listing_of_a_subfolder_is_retried_or_named(server, chain):
+    for name in ("d/top", "d/sub/file"):
+        drawbar.Location(name).write(b"")
+    url, listed = f"{chain}http://{server.host}/d", [None, None]  # the top folder is redirected to `d/`
+    server.failures = [*listed, "reset", "reset"]  # aiohttp itself tries twice
+    assert drawbar.Location(url).files() == ["sub/file", "top"]
+    server.failures = [*listed, 404]
+    assert drawbar.Location(url).files() == ["top"]
+    for failure, message in [("reset", "could not be reached"), (403, "is denied")]:
+        server.failures = listed + [failure] * 100
+        with pytest.raises(drawbar.StorageError, match=f"/d/sub {message}"):
+            drawbar.Location(url, retry_in_s=0.01).files()
+
+
+def test_an_unreadable_folder_is_named_unless_it_is_hidden_or_skipped(monkeypatch):
+    for name in ("a/file", "b/locked/file", ".cache/locked/file", "lost+found/file"):
+        drawbar.Location(f"d/{name}").write(b"123")
+    scandir = os.scandir
+
+    def refusing(path):  # permissions would not stop root
+        if Path(path).name in ("locked", "lost+found"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    assert drawbar.Location("d").files() == [".cache/locked/file", "a/file", "b/locked/file", "lost+found/file"]
+    monkeypatch.setattr(os, "scandir", refusing)
+    with pytest.raises(drawbar.StorageError, match="cannot list d/b/locked: Permission denied"):
+        drawbar.Location("d").files()
+    found = drawbar.Location("d").find(may_skip=lambda folder: folder == "b/locked")
+    assert {name: info["size"] for name, info in found.items()} == {"a/file": 3}
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+def test_an_object_store_is_listed_flat(chain):
+    class Flat(fsspec.asyn.AsyncFileSystem):
+        protocol = "flat"
+
+        async def _find(self, path, **_):
+            return {f"{path}/{name}": {"size": 1} for name in ("b/file", "a/file")}
+
+    fsspec.register_implementation("flat", Flat, clobber=True)
+    assert drawbar.Location(f"{chain}flat://bucket/d").files() == ["a/file", "b/file"]
 
 
 @pytest.mark.parametrize("status", [403, 404, 503])

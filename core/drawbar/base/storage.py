@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import fsspec
 import tenacity
+from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from drawbar.base.errors import ConfigError, DataError, DrawbarError, StorageError
@@ -25,6 +26,7 @@ T = TypeVar("T")
 MAX_RECORD_BYTES = 32 * 2**20
 
 _PERMANENT = (DrawbarError, FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError, TypeError)
+_SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
 _log = logging.getLogger("drawbar.base.storage")
 
 
@@ -93,8 +95,37 @@ class Location:
 
     def files(self) -> list[str]:
         """Every file below this folder, as relative paths."""
-        paths = self._retrying(lambda: self.fs.find(self.path))
-        return sorted(path.removeprefix(f"{self.path}/") for path in paths)
+        return list(self.find())
+
+    def find(self, may_skip: Callable[[str], bool] | None = None) -> dict[str, dict[str, Any]]:
+        """Every file below this folder, sorted by relative path, with what the listing says of it, such as `size`.
+
+        A store that lists folder by folder leaves out those whose relative path `may_skip` accepts. A folder that
+        cannot be read raises `StorageError`, unless it is hidden or the system's, such as `lost+found`.
+        """
+        if _finds_by_walking(self.fs):
+            found = dict(self._walk(self.path, "", may_skip))
+        else:
+            found = self._retrying(lambda: self.fs.find(self.path, detail=True))
+        return dict(sorted((path.removeprefix(f"{self.path}/"), info) for path, info in found.items()))
+
+    def _walk(self, path: str, relative: str, may_skip: Callable[[str], bool] | None) -> Iterator[tuple[str, Any]]:
+        folder, entries = self / relative if relative else self, []
+        with explaining(f"list {folder}"), suppress(FileNotFoundError, NotADirectoryError):
+            try:
+                entries = folder._retrying(lambda: self.fs.ls(path, detail=True))
+            except OSError as error:
+                is_hidden = folder.name in _SYSTEM_FOLDERS or "/." in f"/{relative}"
+                if not is_hidden or not (self.is_local or isinstance(error, Denied)):
+                    raise
+        for info in entries:
+            child = info["name"].rstrip("/")
+            if info["type"] != "directory" or child == path:
+                yield info["name"], info
+                continue
+            below = child.removeprefix(f"{self.path}/")
+            if not (may_skip and may_skip(below)):
+                yield from self._walk(child, below, may_skip)
 
     def exists(self) -> bool:
         try:
@@ -272,6 +303,11 @@ def _wraps_another(protocol: str) -> bool:
         return False
     constructors = [vars(base).get("__init__") for base in fsspec.get_filesystem_class(protocol).mro()]
     return any({"fo", "target_protocol"} & set(inspect.signature(each).parameters) for each in constructors if each)
+
+
+def _finds_by_walking(fs: Any) -> bool:
+    """fsspec's general `find` omits each folder that it fails to list. Object stores have their own, a flat listing."""
+    return getattr(inspect.unwrap(fs.find), "__func__", None) in (fsspec.AbstractFileSystem.find, AsyncFileSystem._find)
 
 
 def _http_status(error: BaseException) -> int:

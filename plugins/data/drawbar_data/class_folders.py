@@ -89,9 +89,12 @@ def _subfolders(root: drawbar.Location) -> list[str]:
     if root.is_local:
         names = [name for name in names if os.path.isdir(f"{root.path}/{name}")]
     elif names:
-        folders = [info["name"] for info in root.fs.ls(root.path, detail=True) if info["type"] == "directory"]
+        try:
+            folders = [info["name"] for info in root.fs.ls(root.path, detail=True) if info["type"] == "directory"]
+        except Exception as error:  # each client has errors of its own, whose text may quote a secret
+            raise drawbar.StorageError(f"cannot list {root}: {type(error).__name__}") from None
         names = [posixpath.basename(path.rstrip("/")) for path in folders if path.rstrip("/") != root.path]
-    return sorted(normalized(name) for name in names if not _is_hidden(name))
+    return sorted(normalized(name) for name in names if not is_hidden(name))
 
 
 def _walk(folder: str, prefix: str, above: set[str]) -> Iterator[ImageFile]:
@@ -100,7 +103,7 @@ def _walk(folder: str, prefix: str, above: set[str]) -> Iterator[ImageFile]:
     try:
         for entry in list(os.scandir(folder)):
             path = entry.path
-            if _is_hidden(entry.name):
+            if is_hidden(entry.name):
                 continue
             if entry.is_dir():
                 if (real := os.path.realpath(path)) not in above:  # a link may lead back up
@@ -112,15 +115,10 @@ def _walk(folder: str, prefix: str, above: set[str]) -> Iterator[ImageFile]:
 
 
 def _find(root: drawbar.Location) -> Iterator[ImageFile]:
-    try:
-        found = root.fs.find(root.path, detail=True)
-    except OSError as error:
-        raise drawbar.StorageError(f"cannot list {root}: {error}") from None
-    for name, info in found.items():
-        path = name.removeprefix(f"{root.path}/")
-        if path.lower().endswith(EXTENSIONS) and not any(map(_is_hidden, path.split("/"))):
+    for path, info in root.find(may_skip=lambda folder: is_hidden(posixpath.basename(folder))).items():
+        if path.lower().endswith(EXTENSIONS) and not any(map(is_hidden, path.split("/"))):
             yield ImageFile(path, info.get("size") or 0)
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS

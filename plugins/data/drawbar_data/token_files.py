@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import drawbar
+from drawbar_data.class_folders import is_hidden
 
 _SUFFIXES = (".bin", ".npy")
 _SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
@@ -96,16 +97,31 @@ def describe(path: str, dtype: np.dtype[Any] | None) -> TokenFile:
 
 def _matches(path: str) -> list[str]:
     if os.path.isdir(path):
-        candidates = glob.glob(f"{glob.escape(path)}/**/*", recursive=True)
+        candidates = _glob(path, ("**", "*"))
     elif os.path.exists(path):
         return [path.removesuffix(".idx") + ".bin" if path.endswith(".idx") else path]
     elif os.path.exists(f"{path}.bin"):
         return [f"{path}.bin"]
     else:
         folder = next(parent for parent in Path(path).parents if parent.is_dir())  # never read as a pattern
-        candidates = glob.glob(os.path.join(glob.escape(str(folder)), Path(path).relative_to(folder)), recursive=True)
+        candidates = _glob(str(folder), Path(path).relative_to(folder).parts)
         candidates = [name.removesuffix(".idx") + ".bin" if name.endswith(".idx") else name for name in candidates]
     return sorted({name for name in candidates if name.endswith(_SUFFIXES) and not os.path.isdir(name)})
+
+
+def _glob(root: str, parts: Sequence[str]) -> list[str]:
+    """`glob` omits the folders that it cannot read, so each that it needs is opened first."""
+    for depth, part in enumerate(parts):
+        above = parts[: depth + 1] if part == "**" else parts[:depth]
+        for folder in glob.glob(os.path.join(glob.escape(root), *above, ""), recursive=True):
+            try:
+                os.stat(f"{folder}.")
+                if glob.escape(part) != part:  # a plain name needs no listing
+                    os.scandir(folder).close()
+            except OSError as error:
+                if not any(map(is_hidden, Path(folder).relative_to(root).parts)):
+                    raise drawbar.DataError(f"cannot list {Path(folder)}: {error.strerror}") from None
+    return glob.glob(os.path.join(glob.escape(root), *parts), recursive=True)
 
 
 def _splits_among(paths: list[str]) -> set[str]:

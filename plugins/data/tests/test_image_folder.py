@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -272,3 +273,20 @@ def test_a_transform_may_drop_a_sample_or_give_several_views_and_its_errors_pass
     torch.testing.assert_close(source.apply_map(lambda tensor: [tensor] * 2, source[0])["inputs"], [TENSOR] * 2)
     with pytest.raises(ZeroDivisionError):
         source.apply_map(lambda image: 1 / 0, source[0])
+
+
+def test_a_remote_class_folder_whose_listing_fails_once_keeps_its_images(tmp_path, monkeypatch):
+    for name in ("a/0.png", "b/0.png", "b/more/1.png", "@eaDir/0.png"):
+        drawbar.Location(f"memory://{tmp_path}/{name}").write(b"image")
+    store = fsspec.get_filesystem_class("memory")
+    ls, failures = store.ls, {"more": ConnectionResetError(), "@eaDir": PermissionError()}
+
+    def failing(self, path, **options):
+        if error := failures.pop(Path(path).name, None):
+            raise error
+        return ls(self, path, **options)
+
+    monkeypatch.setattr(store, "find", fsspec.AbstractFileSystem.find)  # folder by folder, as over SFTP or HTTP
+    monkeypatch.setattr(store, "ls", failing)
+    assert keys(ImageFolder(f"memory://{tmp_path}")) == ["a/0.png", "b/0.png", "b/more/1.png"]
+    assert list(failures) == ["@eaDir"]

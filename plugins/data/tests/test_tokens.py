@@ -164,3 +164,28 @@ def test_above_the_limit_the_fingerprint_reads_blocks_from_start_to_end(monkeypa
     files = [write(f"{at}.bin", tokens=9 + (np.arange(20_000) == at)) for at in (-1, 10_000, 0, 19_999)]
     unedited, unread, *others = (Tokens(file, 10).fingerprint() for file in files)
     assert unedited == unread not in others
+
+
+def deny_listing(monkeypatch, *names):
+    """Permissions would not stop root."""
+    scandir = os.scandir
+
+    def refusing(path):
+        if Path(path).name in names:
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+
+
+@pytest.mark.parametrize("path", ["d", "d/**", "d/*/*.bin", "d/**/t.bin"])
+def test_an_unreadable_folder_is_named_if_it_may_hold_tokens(path, monkeypatch):
+    for folder in ("a", "b", ".trash", "lost+found/1"):
+        write(f"d/{folder}/t.bin")
+    deny_listing(monkeypatch, ".trash", "lost+found")
+    assert read(path, dtype="uint16") == windows(TOKENS) * 2
+    deny_listing(monkeypatch, "b")
+    assert read("d/a*/*.bin", dtype="uint16") == windows(TOKENS)
+    assert read("d/[ab]/t.bin", dtype="uint16") == windows(TOKENS) * 2
+    with pytest.raises(drawbar.DataError, match="d/b: Permission denied"):
+        Tokens(path, 10, dtype="uint16")

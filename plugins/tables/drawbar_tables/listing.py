@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -59,7 +60,7 @@ def _expand(entry: str, format: Format | None, shell_patterns: bool) -> list[Dat
     if literal.info and literal.info["type"] != "directory":
         return [literal]
     if literal.info:
-        folder, listing = literal.location, literal.location.files()
+        folder, listing = literal.location, list(literal.location.find(_holds_no_data))
         names = _data_files(folder, listing, format)
         splits = {match[1] for name in names if (match := re.search(r"(train|test|validation)-\d+-of-\d+\.", name))}
         if len(splits) > 1:
@@ -68,7 +69,8 @@ def _expand(entry: str, format: Format | None, shell_patterns: bool) -> list[Dat
         problem = f"the folder {literal} holds no {format or 'Parquet, CSV or JSON'} file"
     elif split := _split_pattern(entry, literal):
         folder, pattern = split
-        listing = folder.files() if "/" in pattern else folder.names()
+        may_skip = partial(_holds_no_data, pattern=pattern, with_hidden=shell_patterns)
+        listing = list(folder.find(may_skip)) if "/" in pattern else folder.names()
         names, problem = _matches(folder, pattern, listing, format, shell_patterns), f"no file matches {literal}"
     else:
         raise drawbar.ConfigError(f"cannot open {literal}: not found", "path")
@@ -85,6 +87,21 @@ def _expand(entry: str, format: Format | None, shell_patterns: bool) -> list[Dat
     if not files:
         raise drawbar.ConfigError(problem, "path")
     return files
+
+
+def _holds_no_data(folder: str, pattern: str = "**", with_hidden: bool = False) -> bool:
+    """Whether it need not be listed, and so may be unreadable."""
+    if re.search(r"(^|/)(_delta_log$|\.hoodie(/|$))", folder):  # they tell which of the files beside them count
+        return False
+    if HIDDEN.search(folder) and not with_hidden:
+        return True
+    names, segments = folder.split("/"), pattern.split("/")
+    for name, segment in zip(names, segments, strict=False):
+        if segment == "**":
+            return False
+        if name != segment and not re.match(glob_translate(segment), name):
+            return True
+    return len(names) >= len(segments)
 
 
 def _data_files(folder: drawbar.Location, names: list[str], format: Format | None) -> list[str]:
@@ -119,7 +136,7 @@ def _matches(
     found = []
     kinds = in_threads(lambda name: DataFile((folder / name).url).info.get("type"), names, str(folder))
     for name, kind in zip(names, kinds, strict=True):  # Spark writes a folder where others write a file
-        inside = [f"{name}/{child}" for child in (folder / name).files()] if kind == "directory" else None
+        inside = [f"{name}/{child}" for child in (folder / name).find(_holds_no_data)] if kind == "directory" else None
         found += [name] if inside is None else _without_deleted(folder, _data_files(folder, inside, format), inside)
     return found
 

@@ -7,6 +7,7 @@ import gzip
 import json
 import lzma
 import math
+import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -18,7 +19,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from drawbar import ConfigError, DataError
+from drawbar import ConfigError, DataError, StorageError
 from drawbar_tables import TableSource
 
 DATA = {"id": ["a", "b", "c", "d"], "x10": [0.5, 1.5, 2.5, 3.5], "x2": [1, 2, 3, 4], "y": [0, 1, 1, 0]}
@@ -323,3 +324,36 @@ def test_long_ids_stored_as_decimals_or_floats_keep_their_digits():
     for misfit in ("0.5", str(2**64 + 1)):
         with pytest.raises(DataError, match=f"row 1, column 'id': .*{misfit}.* does not fit int64"):
             read(save("t.parquet", {"id": [decimal.Decimal(misfit)]}), types={"id": "int64"})
+
+
+def deny_listing(monkeypatch, *names):
+    """Permissions would not stop root."""
+    scandir = os.scandir
+
+    def refusing(path):
+        if Path(path).name in names:
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+
+
+@pytest.mark.parametrize("path", ["d", "d/*", "d/*/t.csv", "d/**/t.csv", "d/[ab]/*.csv"])
+def test_an_unreadable_folder_is_named_if_it_may_hold_rows(path, monkeypatch):
+    for folder in ("a", "b", "a/_temporary", ".trash", "lost+found"):
+        save(f"d/{folder}/t.csv")
+    deny_listing(monkeypatch, "_temporary", ".trash", "lost+found")
+    assert read(path)["id"] == DATA["id"] * 2
+    deny_listing(monkeypatch, "b")
+    with pytest.raises(StorageError, match="cannot list d/b: Permission denied"):
+        TableSource(path)
+
+
+def test_a_pattern_needs_only_the_folders_that_it_can_match_and_their_delta_log(monkeypatch):
+    for folder in ("a", "a/deeper", "other"):
+        save(f"d/{folder}/t.csv")
+    deny_listing(monkeypatch, "deeper", "other", "_delta_log")
+    assert read("d/a*/*.csv") == DATA
+    Path("d/_delta_log").mkdir()
+    with pytest.raises(StorageError, match="cannot list d/_delta_log"):
+        TableSource("d/a*/*.csv")

@@ -98,5 +98,7 @@ def _candidates(folder: drawbar.Location, pattern: str) -> list[str]:
     first, _, rest = pattern.partition("/")
     if "**" in first:
         return folder.files()
-    names = [name for name in folder.names() if re.match(glob_translate(first), name)]
+    with reading_errors(folder.url):
+        entries = folder.names()
+    names = [name for name in entries if re.match(glob_translate(first), name)]
     return [f"{name}/{path}" for name in names for path in _candidates(folder / name, rest)] if rest else names

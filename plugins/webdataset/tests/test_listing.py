@@ -256,3 +256,26 @@ def test_a_remote_folder_whose_name_looks_like_a_pattern(write_tar, tmp_path):
         content = Path(write_tar("a.tar", {"a.cls": b"%d" % label})).read_bytes()
         drawbar.Location(f"memory://{tmp_path}/{folder}/a.tar").write(content)
     assert [WebDataset(f"memory://{tmp_path}/exp[1]/{name}")[0]["cls"] for name in ("a.tar", "*.tar", "")] == [1] * 3
+
+
+def deny_listing(monkeypatch, *names):
+    """Permissions would not stop root."""
+    scandir = os.scandir
+
+    def refusing(path):
+        if Path(path).name in names:
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+
+
+@pytest.mark.parametrize("pattern", ["data/**/*.tar", "data/[ab]/*.tar"])
+def test_an_unreadable_folder_is_named_if_it_may_hold_shards(pattern, write_tar, monkeypatch):
+    for folder in ("a", "b", ".trash", "lost+found"):
+        write_tar(f"data/{folder}/s.tar", {"0.txt": folder.encode()})
+    deny_listing(monkeypatch, ".trash", "lost+found")
+    assert [sample["txt"] for sample in read(pattern)] == [b"a", b"b"]
+    deny_listing(monkeypatch, "b")
+    with pytest.raises(drawbar.DrawbarError, match="data/b: Permission denied"):
+        read(pattern)
