@@ -1,8 +1,10 @@
 """Paths that look like patterns, secrets in URLs, web servers, and limits on what is parsed whole."""
 
 import http.server
+import io
 import json
 import os
+import re
 import socket
 import struct
 import threading
@@ -62,7 +64,7 @@ def test_str_masks_passwords_and_query_values(url, shown):
 
 @pytest.fixture
 def server():
-    """Serves the working folder, after answering with each of `failures`. It ignores Range headers."""
+    """Serves the working folder, after answering with each of `failures`. It ignores Range unless `ranges`."""
 
     class Handler(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
@@ -70,13 +72,21 @@ def server():
             if status == "reset":
                 self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 return os.close(self.connection.detach())
+            if (
+                not status
+                and served.ranges
+                and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""))
+            ):
+                self.send_response(206)
+                self.end_headers()
+                return io.BytesIO(Path(self.translate_path(self.path)).read_bytes()[int(span[1]) : int(span[2]) + 1])
             return self.send_error(status) if status else super().send_head()
 
         def log_message(self, *_):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.failures, served.host = [], f"127.0.0.1:{served.server_port}"
+        served.failures, served.ranges, served.host = [], False, f"127.0.0.1:{served.server_port}"
         threading.Thread(target=served.serve_forever, args=[0.01], daemon=True).start()
         yield served
         served.shutdown()
@@ -137,6 +147,25 @@ def test_an_object_store_is_listed_flat(chain):
 
     fsspec.register_implementation("flat", Flat, clobber=True)
     assert drawbar.Location(f"{chain}flat://bucket/d").files() == ["a/file", "b/file"]
+
+
+@pytest.mark.parametrize("query", ["", f"?sig={SECRET}"])
+@pytest.mark.parametrize("failures", [[503, 503], [None, "reset", "reset"]], ids=["size", "content"])
+def test_opening_a_remote_archive_is_retried(server, failures, query):
+    with zipfile.ZipFile("data.zip", "w") as archive:
+        archive.writestr("a.txt", "inside")
+    server.ranges, server.failures = True, list(failures)
+    assert drawbar.Location(f"zip://a.txt::http://{server.host}/data.zip{query}").read() == b"inside"
+    assert not server.failures
+
+
+@pytest.mark.parametrize(("name", "message"), [("gone.zip", "not found"), ("bad.zip", "File is not a zip file")])
+def test_a_missing_or_bad_archive_is_refused_at_once(server, name, message):
+    Path("bad.zip").write_bytes(bytes(100))
+    server.ranges = True
+    for url in (name, f"http://{server.host}/{name}"):
+        with pytest.raises(drawbar.ConfigError, match=f"{name}: {message}"):
+            drawbar.Location(f"zip://a.txt::{url}")
 
 
 @pytest.mark.parametrize("status", [403, 404, 503])

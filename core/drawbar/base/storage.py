@@ -6,8 +6,11 @@ import inspect
 import logging
 import math
 import os
+import re
 import shutil
+import tarfile
 import time
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
@@ -25,7 +28,8 @@ T = TypeVar("T")
 
 MAX_RECORD_BYTES = 32 * 2**20
 
-_PERMANENT = (DrawbarError, FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError, TypeError)
+_CANNOT_OPEN = (ValueError, ImportError, zipfile.BadZipFile, tarfile.ReadError)
+_PERMANENT = (DrawbarError, FileNotFoundError, IsADirectoryError, NotADirectoryError, TypeError, *_CANNOT_OPEN)
 _SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
 _log = logging.getLogger("drawbar.base.storage")
 
@@ -44,9 +48,13 @@ class Location:
     def __init__(self, url: str | os.PathLike[str], retry_in_s: float = 30.0) -> None:
         self.url = os.fspath(url).rstrip("/") or "/"
         self.retry_in_s = retry_in_s
+        self.fs: Any = None
+        self.is_local = not _wraps_remote_file(self.url)  # until it is open: opening an archive already reads it
         try:
-            self.fs, self.path = _open(self.url)
-        except (ValueError, ImportError) as error:
+            self.fs, self.path = self._retrying(lambda: _open(self.url))
+        except FileNotFoundError:
+            raise ConfigError(f"cannot open {self}: not found") from None
+        except _CANNOT_OPEN as error:
             raise ConfigError(f"cannot open {self}: {scrub(str(error), self.url)}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
         self._is_http = self.path.startswith(("http://", "https://"))
@@ -136,7 +144,7 @@ class Location:
 
     def info(self) -> dict[str, Any]:
         """What the file system says of the file: its `size`, and on many stores a version such as `ETag`."""
-        return dict(self._retrying(self._info))
+        return dict(self._retrying(lambda: self.fs.info(self.path)))
 
     def size(self) -> int:
         size = self.info()["size"]
@@ -184,13 +192,20 @@ class Location:
             else:  # `rm` would read the path as a pattern
                 self._changing(lambda: self.fs.rm_file(self.path))
 
-    def _info(self) -> Any:
+    def _unmasking(self, request: Callable[[], T]) -> T:
+        """Over HTTP, fsspec reports any failure as a missing file, and zipfile a broken connection as a bad archive."""
         try:
-            return self.fs.info(self.path)
+            return request()
         except FileNotFoundError as error:
-            # Over HTTP, fsspec reports any failure as a missing file.
-            if self._is_http and (cause := error.__cause__) and _http_status(cause) not in (404, 410):
+            cause: BaseException | None = error
+            while isinstance(cause, FileNotFoundError):
+                cause = cause.__cause__
+            if cause and re.search("(^|::)https?://", self.url) and _http_status(cause) not in (404, 410):
                 raise cause from None
+            raise
+        except zipfile.BadZipFile as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
             raise
 
     def _changing(self, change: Callable[[], object]) -> None:
@@ -234,7 +249,7 @@ class Location:
             reraise=True,
         )
         try:
-            return retrying(request)
+            return retrying(self._unmasking, request)
         except Exception as error:
             reason, has_secrets = scrub(str(error), self.url), str(self) != self.url
             cause = None if has_secrets else error  # a traceback would show the library's own message
@@ -247,7 +262,7 @@ class Location:
             raise Denied(f"access to {self} is denied: {reason}") from cause
 
     def _drop_cached_listings(self, _: object) -> None:
-        if "hf" not in self.fs.protocol:  # there, each refill costs two calls of a small quota
+        if self.fs is not None and "hf" not in self.fs.protocol:  # there, each refill costs two calls of a small quota
             self.fs.invalidate_cache()
 
     def _warn_of_retry(self, state: tenacity.RetryCallState) -> None:
@@ -296,6 +311,10 @@ def _open(url: str) -> tuple[Any, str]:
         return fs, path
     fs, path = fsspec.core.url_to_fs(url.replace("::", "\0"))
     return fs, path.replace("\0", "::")
+
+
+def _wraps_remote_file(url: str) -> bool:
+    return re.search(r"::(?!file:|local:)\w+://", url) is not None
 
 
 def _wraps_another(protocol: str) -> bool:
