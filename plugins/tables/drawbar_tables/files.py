@@ -37,10 +37,11 @@ class DataFile:
 
     def __init__(self, url: str) -> None:
         self._url, self.is_http = url, bool(re.search("(^|::)https?://", url))
-        self.name = str(self.location).partition("?")[0] if self.is_http else str(self.location)
+        location = self.location  # the `path` of `zip://a.csv::b.zip` is a.csv
+        self.name, path = (each.partition("?")[0] if self.is_http else each for each in (str(location), location.path))
         self.partition: Mapping[str, Any] = {}
         """The columns that folders such as `day=3` give each row."""
-        base = self.name.rpartition("/")[2].lower().replace(".zstd", ".zst")
+        base = path.rpartition("/")[2].lower().replace(".zstd", ".zst")
         self.compression: str | None = fsspec.utils.infer_compression(base)
         self.suffix = (base.rpartition(".")[0] if self.compression else base).rpartition(".")[2]
         self.format = _FORMATS.get(self.suffix)

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 import traceback
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -97,3 +98,10 @@ def test_the_signature_of_a_url_is_in_no_message(server, name):
     with pytest.raises(DrawbarError, match=name) as caught:
         TableSource(url)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_member_of_a_remote_archive_has_the_format_of_its_own_name(server):
+    with zipfile.ZipFile("t.zip", "w") as archive:
+        archive.writestr("t.csv", "x\n1\n2\n")
+    server.failures = 2
+    assert TableSource(f"zip://t.csv::{server.url}/t.zip").read_batch([0, 1])["x"].tolist() == [1, 2]
