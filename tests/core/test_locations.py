@@ -82,11 +82,16 @@ def server():
                 return io.BytesIO(Path(self.translate_path(self.path)).read_bytes()[int(span[1]) : int(span[2]) + 1])
             return self.send_error(status) if status else super().send_head()
 
+        def send_header(self, name, value):
+            is_wrong = served.empty_heads and (self.command, name) == ("HEAD", "Content-Length")
+            super().send_header(name, "0" if is_wrong else value)
+
         def log_message(self, *_):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
         served.failures, served.ranges, served.host = [], False, f"127.0.0.1:{served.server_port}"
+        served.empty_heads = False
         threading.Thread(target=served.serve_forever, args=[0.01], daemon=True).start()
         yield served
         served.shutdown()
@@ -166,6 +171,15 @@ def test_a_missing_or_bad_archive_is_refused_at_once(server, name, message):
     for url in (name, f"http://{server.host}/{name}"):
         with pytest.raises(drawbar.ConfigError, match=f"{name}: {message}"):
             drawbar.Location(f"zip://a.txt::{url}")
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+@pytest.mark.parametrize(("content", "stated"), [(b"content", None), (b"", 0)])
+def test_a_file_is_empty_only_if_its_download_is(server, chain, content, stated):
+    Path("file").write_bytes(content)
+    server.empty_heads = True
+    file = drawbar.Location(f"{chain}http://{server.host}/file")
+    assert (file.info()["size"], file.size(), file.read()) == (stated, len(content), content)
 
 
 @pytest.mark.parametrize("status", [403, 404, 503])

@@ -144,7 +144,7 @@ class Location:
 
     def info(self) -> dict[str, Any]:
         """What the file system says of the file: its `size`, and on many stores a version such as `ETag`."""
-        return dict(self._retrying(lambda: self.fs.info(self.path)))
+        return dict(self._retrying(self._info))
 
     def size(self) -> int:
         size = self.info()["size"]
@@ -191,6 +191,14 @@ class Location:
                     self.fs.rmdir(self.path)
             else:  # `rm` would read the path as a pattern
                 self._changing(lambda: self.fs.rm_file(self.path))
+
+    def _info(self) -> Any:
+        info = self.fs.info(self.path)
+        if self._is_http and info["size"] == 0:  # some servers give the length of their answer to HEAD
+            with self.fs.open(self.path, block_size=0) as stream:
+                if stream.read(1):
+                    return info | {"size": None}
+        return info
 
     def _unmasking(self, request: Callable[[], T]) -> T:
         """Over HTTP, fsspec reports any failure as a missing file, and zipfile a broken connection as a bad archive."""
