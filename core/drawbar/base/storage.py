@@ -30,6 +30,9 @@ MAX_RECORD_BYTES = 32 * 2**20
 
 _CANNOT_OPEN = (ValueError, ImportError, zipfile.BadZipFile, tarfile.ReadError)
 _PERMANENT = (DrawbarError, FileNotFoundError, IsADirectoryError, NotADirectoryError, TypeError, *_CANNOT_OPEN)
+# Web servers may state such a file's own compression as its `Content-Encoding`, which aiohttp would undo.
+_ENCODING_SUFFIXES = (".gz", ".zst", ".zstd")
+_AS_STORED = {"auto_decompress": False, "skip_auto_headers": ["Accept-Encoding"]}
 _SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
 _log = logging.getLogger("drawbar.base.storage")
 
@@ -155,7 +158,8 @@ class Location:
             return self._downloaded[start:end]
         if start is not None and start == end:
             return b""  # s3fs would answer with the whole object
-        return bytes(self._retrying(lambda: self.fs.cat_file(self.path, start=start, end=end)))
+        options = _AS_STORED if "http" in self.fs.protocol and self.name.lower().endswith(_ENCODING_SUFFIXES) else {}
+        return bytes(self._retrying(lambda: self.fs.cat_file(self.path, start=start, end=end, **options)))
 
     def read_if_present(self) -> bytes | None:
         try:

@@ -1,5 +1,6 @@
 """The reader of rows, and files on a web server."""
 
+import gzip
 import os
 import re
 import threading
@@ -47,7 +48,7 @@ def test_the_cache_key_follows_bytes_and_options(monkeypatch):
 @pytest.fixture
 def server():
     """Serves the working directory on loopback."""
-    state = SimpleNamespace(lengths=True, ranges=True, failures=0, downloads=0)
+    state = SimpleNamespace(lengths=True, ranges=True, failures=0, downloads=0, encoding=None)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -58,6 +59,11 @@ def server():
             if body and state.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
                 status, body = 206, body[int(span[1]) : int(span[2]) + 1]
             self.send_response(status)
+            if state.encoding == "on request" and "gzip" in (self.headers["Accept-Encoding"] or ""):
+                body = gzip.compress(body)
+                self.send_header("Content-Encoding", "gzip")
+            elif state.encoding == "stored":
+                self.send_header("Content-Encoding", "gzip")
             if state.lengths:
                 self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -105,3 +111,11 @@ def test_a_member_of_a_remote_archive_has_the_format_of_its_own_name(server):
         archive.writestr("t.csv", "x\n1\n2\n")
     server.failures = 2
     assert TableSource(f"zip://t.csv::{server.url}/t.zip").read_batch([0, 1])["x"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.csv.gz"])
+@pytest.mark.parametrize("encoding", ["stored", "on request"])
+def test_a_file_with_a_content_encoding_is_decompressed_once(server, name, encoding):
+    text, server.encoding = b"x\n1\n2\n", encoding
+    Path(name).write_bytes(gzip.compress(text) if encoding == "stored" or name.endswith(".gz") else text)
+    assert TableSource(f"{server.url}/{name}?v=1").read_batch([0, 1])["x"].tolist() == [1, 2]
