@@ -157,6 +157,25 @@ def test_a_stored_muon_run_keeps_its_split(monkeypatch):
         tiny.trainer(6, {"save_dir": "run"}, model=language_model(), **MUON).fit(stop_after=2)
     tiny.assert_same_weights(fit(language_model, [4], **MUON), unbroken)
     assert len(trained_by_muon()) == 3
+    forked = fit(language_model, training={"save_dir": "fork", "fork_from": {"run": "run", "step": 1}}, **MUON)
+    tiny.assert_same_weights(forked, unbroken)
+
+
+@pytest.mark.parametrize("last", ["fc", "value_head"])
+def test_muon_knows_heads_and_tables_wherever_they_are(last):
+    model = nn.Module()
+    model.pos_embed = nn.Parameter(torch.ones(3, 4))
+    model.lm_head = nn.ModuleDict({"base_layer": nn.Linear(4, 9), "lora_A": nn.Linear(4, 2)})
+    model.time_embed, model.score = (nn.Sequential(*(nn.Linear(4, 4) for _ in range(count))) for count in (1, 5))
+    model.blocks = nn.ModuleList([nn.ModuleDict({"attention_head": nn.Linear(4, 4)})])
+    model.add_module(last, nn.Linear(4, 2))
+
+    def loss(model, batch):
+        return sum(each.square().sum() for each in model.parameters())
+
+    tiny.trainer(1, {"save_dir": "run"}, model=model, loss=loss, optimizer="muon").fit()
+    hidden = ["blocks.0.attention_head", *(f"score.{number}" for number in range(5)), "time_embed.0"]
+    assert sorted(trained_by_muon()) == [f"{name}.weight" for name in hidden]
 
 
 def test_an_optimizer_that_lacks_a_trainable_parameter_is_refused():

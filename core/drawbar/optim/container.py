@@ -262,13 +262,18 @@ class Optimizers:
         required = {"parameters": parameters, "groups": groups, "shared": shared}
         return required | {key: value for key, value in optional.items() if value}
 
+    def split_as_in(self, saved: Mapping[str, Any], wanted: Collection[str]) -> dict[str, str]:
+        """Give parameters to the optimizers that `saved` has them in, where that is a choice. Returns their names."""
+        kinds = {name: entry["optimizer"] for name, entry in saved["parameters"].items() if name in wanted}
+        if self._of_another_kind(kinds):
+            self._adopt(self._build(kinds))
+        return kinds
+
     def load_state_dict(
         self, saved: Mapping[str, Any], read: Read, wanted: Collection[str], with_groups: bool = False
     ) -> list[str]:
         """Load the state of the `wanted` parameters and return their names; `with_groups`, also what groups gained."""
-        kinds = {name: entry["optimizer"] for name, entry in saved["parameters"].items() if name in wanted}
-        if self._of_another_kind(kinds):
-            self._adopt(self._build(kinds))
+        kinds = self.split_as_in(saved, wanted)
         unfit, names = self._of_another_kind(kinds), self._names_in_order()
         loaded = [name for each in names for name in each if name in kinds and name not in unfit]
         weights = {self._names[each]: each for each in self.parameters if self._names[each] in wanted}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -23,6 +24,9 @@ from drawbar.optim.optimizers import is_sharded, muon
 from drawbar.optim.schedulers import SchedulerSpec
 
 _BUDGET_OPTIONS = ("total_steps", "T_max", "num_training_steps")
+_HEAD_NAMES = ("head", "classifier", "score")
+_MOST_LAYERS_OF_A_HEAD = 4  # two, and the copy that peft trains
+_TABLE_NAME = re.compile(r"embed[^.]*$|\.(lora_embedding_[AB]|trainable_tokens_delta)\.")  # the last two are peft's
 
 
 @attrs.frozen
@@ -155,14 +159,22 @@ class OptimizerSpec:
 
 
 def _embeddings_and_head(model: nn.Module) -> list[Any]:
-    """The matrices that Muon is not meant for. A head is known by `get_output_embeddings`, its name or its size."""
-    layers: list[Any] = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    vocabularies = {layer.num_embeddings for layer in layers}
+    """The matrices that Muon is not meant for, with any adapters on them. docs/training.md has the rule."""
+    tables = [each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    # A number in a module's name marks a repeated block.
+    outer = {name: each for name, each in model.named_modules() if not any(map(str.isdigit, name.split(".")))}
+    layers: list[Any] = [each for name, each in outer.items() if name.endswith(_HEAD_NAMES) and _is_shallow(each)]
     for name, last in [each for each in model.named_modules() if isinstance(each[1], nn.Linear)][-1:]:
-        if last.out_features in vocabularies or name.endswith(("head", "classifier", "score")):
+        if name in outer or name.endswith(_HEAD_NAMES) or any(last.out_features == len(each) for each in tables):
             layers.append(last)
     layers += [head() for each in model.modules() if (head := getattr(each, "get_output_embeddings", None))]
-    return [layer.weight for layer in layers if hasattr(layer, "weight")]
+    named = [each for name, each in model.named_parameters() if _TABLE_NAME.search(name)]
+    return tables + named + [each for layer in layers if isinstance(layer, nn.Module) for each in layer.parameters()]
+
+
+def _is_shallow(module: nn.Module) -> bool:
+    """A whole network may be called `classifier` or `score` too."""
+    return sum(isinstance(each, nn.Linear) for each in module.modules()) <= _MOST_LAYERS_OF_A_HEAD
 
 
 def _own_keys(group: ComponentSpec, main: ComponentSpec) -> list[str]:

@@ -28,7 +28,7 @@ class Route(NamedTuple):
     logged: dict[int, dict[str, Any]]
     """The training rows from `start` on, as long as those settings held."""
     reference: dict[str, Any] | None
-    """The signature and the number of ranks of a checkpoint that has those settings."""
+    """The step, the signature and the number of ranks of a checkpoint that has those settings."""
     nearest: str
     """For messages: the checkpoints on either side."""
 
@@ -88,7 +88,7 @@ class History:
             )
         logged = {number: row for number, row in self.rows.items() if begun < number < next_change}
         known_by = reference or start or later
-        facts = {key: known_by.manifest[key] for key in ("signature", "world_size")} if known_by else None
+        facts = {key: known_by.manifest[key] for key in ("step", "signature", "world_size")} if known_by else None
         if facts and known_by:
             facts["tensor_size"] = known_by.manifest.get("tensor_size", 1)
         return Route(step, begun, settings, accepted, logged, facts, nearest)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import attrs
@@ -13,7 +13,7 @@ import attrs
 from drawbar.assembly.builder import Assembly
 from drawbar.assembly.specs import train_spec
 from drawbar.assembly.training import Redo, assemble_training
-from drawbar.base.errors import DrawbarError
+from drawbar.base.errors import CheckpointError, DrawbarError
 from drawbar.base.storage import Location
 from drawbar.checkpoint.format import Checkpoint
 from drawbar.checkpoint.store import CheckpointStore
@@ -74,6 +74,12 @@ def restored_loop(
             "is built. This one has been trained or loaded since. Make a new Trainer, with a new model."
         )
     else:
+        if route.reference:
+            with suppress(
+                CheckpointError, FileNotFoundError
+            ):  # if it is damaged, the logged rows still judge the result
+                saved = Checkpoint(CheckpointStore(parent).folder(route.reference["step"])).section("optimizer").tree
+                loop.optimizers.split_as_in(saved, saved["parameters"])
         list(resume.warm_start(loop))
         built.generators.seed()
         changes = built.signature.changes_from(route.reference["signature"]) if route.reference else []
