@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -114,7 +116,13 @@ class RunDirectory:
 
     def _require_shared(self) -> None:
         """Each rank writes its share of a checkpoint. On disks of their own, no node would have a whole one."""
-        file = self._save_dir / ".rank-check"
+        self._require_visible(self._save_dir)
+        for folder in (self._save_dir / "checkpoints", self._save_dir / "checkpoints" / "frozen"):
+            if self._mesh.on_rank_zero(functools.partial(_is_on_another_disk, folder)):
+                self._require_visible(folder)
+
+    def _require_visible(self, folder: Location) -> None:
+        file = folder / ".rank-check"
 
         def write_token() -> str:
             file.write((token := uuid.uuid4().hex).encode())
@@ -122,7 +130,7 @@ class RunDirectory:
 
         token = self._mesh.on_rank_zero(write_token).encode()
         deadline = time.monotonic() + min(self._save_dir.retry_in_s, _VISIBLE_WITHIN_S)
-        while not (seen := file.name in self._save_dir.names() and file.read() == token):
+        while not (seen := file.name in folder.names() and file.read() == token):
             if time.monotonic() > deadline:
                 break
             time.sleep(0.2)
@@ -130,7 +138,11 @@ class RunDirectory:
         self._mesh.on_rank_zero(lambda: delete_file(file))
         if apart:
             raise ConfigError(
-                f"what rank 0 writes to {self._save_dir} is not visible to rank {abridge(apart)}, so no checkpoint "
+                f"what rank 0 writes to {folder} is not visible to rank {abridge(apart)}, so no checkpoint "
                 "would be complete. Choose a shared file system or an object store.",
                 "training.save_dir",
             )
+
+
+def _is_on_another_disk(folder: Location) -> bool:
+    return folder.is_local and os.path.isdir(folder.path) and (folder.is_link() or os.path.ismount(folder.path))
