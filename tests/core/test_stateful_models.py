@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import types
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import drawbar
 import tiny
 from drawbar.checkpoint.format import Checkpoint
 from drawbar.testing import as_on_an_accelerator
+from drawbar.train.objective import ShapeHistory
 from harness import read_metrics
 
 VALIDATION = drawbar.TensorSource(tiny.tensors(20, seed=1))
@@ -350,6 +352,11 @@ def test_cudnn_rnn_dropout_follows_neither_resumes_nor_evaluations_nor_second_pa
     unbroken = fit(build, training={"save_dir": "unbroken", "device": "cuda"}, loss=loss)
     keys = {"loss": loss, "update": update, "validation_data": VALIDATION}
     tiny.assert_same_weights(fit(build, [3], {"device": "cuda", "eval_every_n": 2}, **keys), unbroken)
+
+
+def test_shapes_vary_also_inside_a_batch_of_the_users_own_class():
+    history, batches = ShapeHistory(), [types.SimpleNamespace(nodes=torch.ones(count)) for count in (3, 3, 4)]
+    assert [history.has_varied("loss", batch) for batch in batches] == [False, False, True]
 
 
 def test_a_resumed_run_goes_on_with_the_dynamic_graph(monkeypatch):

@@ -88,10 +88,13 @@ class ShapeHistory:
         self._shapes = dict(states[0]) if states else {}
 
 
-def _shapes_of(batch: Any) -> list[list[int]]:
+def _shapes_of(batch: Any, depth: int = 2) -> list[list[int]]:
+    """Also inside a user's own class, such as a batch of graphs, to that `depth` of objects."""
     if isinstance(batch, Tensor):
         return [list(batch.shape)]
-    return [shape for child in (children_of(batch) or {}).values() for shape in _shapes_of(child)]
+    if (children := children_of(batch)) is None:
+        children, depth = getattr(batch, "__dict__", {}) if depth else {}, depth - 1
+    return [shape for child in children.values() for shape in _shapes_of(child, depth)]
 
 
 def _is_shorter(shape: list[int], usual: list[int]) -> bool:
