@@ -146,6 +146,7 @@ class Backend(Protocol):
     - `data_size`: how many groups of adjacent ranks see different samples, if ranks share them. `all_reduce`,
       `all_gather`, `all_to_all` and the mean of the gradients then take one rank of each group. `all_reduce` also takes
       `everywhere=True`, for all ranks.
+    - `announce_failure()`: this rank has an error, and will call `fail` after its closing hooks.
     - `all_to_all(rows, counts)`: sends `rows[r]` to rank r, and returns what all ranks sent here, in their order.
       `counts` are the rows that each sends. Without it, sums in a fixed order take an `all_gather` of everything.
     """

@@ -41,6 +41,11 @@ class Mesh:
         options: dict[str, Any] = {"everywhere": True} if self.tensor_size > 1 else {}
         return self.backend.all_reduce(values, **options)
 
+    def announce_failure(self) -> None:
+        """So that the other ranks stay while this one runs its closing hooks."""
+        if announce := getattr(self.backend, "announce_failure", None):
+            announce()
+
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. Every rank gets its result, or raises its error."""
         if self.world_size == 1:

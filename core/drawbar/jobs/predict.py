@@ -94,6 +94,8 @@ def predict(
         _, rows, _ = mesh.on_rank_zero(output.progress)
         if done.signal:
             console.line(f"Stopped after {rows:,} rows. The same command resumes from here.", "bold")
+            stack.close()
+            mesh.backend.agree([done.signal])  # a launcher may kill all ranks once one exits, before the lease is free
             exit_by_signal(done.signal)
         result = PredictResult(output.location.url, rows, done.position - rows, loaded.step)
         _warn_of_missing_rows(training, source, result)

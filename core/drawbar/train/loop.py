@@ -65,6 +65,7 @@ class Loop:
         except BaseException as error:
             job.progress.finished = False
             if isinstance(error, Exception):  # anything else means "exit now"
+                job.runner.mesh.announce_failure()
                 self.checkpoints.saver.join()
             warn_of(job.hooks.call_despite_errors("on_train_end", run=job.run, error=error))
             with suppress(Exception):  # the first error is the one to report

@@ -93,6 +93,8 @@ def ending_job(job: Job) -> Iterator[None]:
         yield
     except BaseException as error:
         failure = error
+        if isinstance(error, Exception):
+            job.runner.mesh.announce_failure()
         raise
     finally:
         warn_of(job.hooks.call_despite_errors("on_job_end", run=job.run, error=failure))

@@ -67,6 +67,10 @@ class Distributed:
             monitor.close()
         self._group.close()
 
+    def announce_failure(self) -> None:
+        if self._monitor is not None:
+            self._monitor.announce()
+
     def fail(self, error: Exception, show: ShowError) -> int:
         if self._monitor is None:
             raise error

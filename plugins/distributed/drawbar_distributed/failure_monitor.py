@@ -22,6 +22,7 @@ ShowError = Callable[[Exception, int | None], None]
 _HEARTBEAT_IN_S = 0.5
 _REPLY_TIMEOUT_IN_S = 5.0
 _GRACE_IN_S = 10.0
+_SKEW_IN_S = 0.2  # between ranks that meet the same error
 _RESUME = "The same command resumes the run."
 _LEFT = -(2**40)  # added to a rank's heartbeat count when it exits normally
 
@@ -34,6 +35,7 @@ class FailureMonitor:
         self.progress = 0
         """A counter that the main thread advances. The other ranks can read it once it stalls."""
         self._code: int | None = None
+        self._has_announced = False
         self._closing = threading.Event()
         self._lock = threading.Lock()
         self._store.add(f"heartbeats/{rank}", 1)
@@ -50,18 +52,28 @@ class FailureMonitor:
                 self._acknowledge()
                 self._keep_store_for_others()
 
+    def announce(self) -> None:
+        """This rank has an error, and runs its closing hooks before it calls `fail`."""
+        with self._lock, suppress(dist.DistError):
+            if not self._has_announced and self._code is None:  # otherwise the store may be gone
+                self._store.add("in hooks", 1)
+                self._has_announced = True
+
     def fail(self, error: Exception, show: ShowError) -> int:
         """The first rank here shows its error. The others wait for that, since a launcher kills all when one ends."""
         with self._lock:
+            has_acknowledged = self._code is not None and not self._has_announced
             if self._code is None:
                 try:
                     self._code = self._report(error, show)
                 except dist.DistError:
                     self._code = self._report_without_store(error, show)
                     return self._code
-                with suppress(dist.DistError):
-                    self._acknowledge()
             with suppress(dist.DistError):
+                if self._has_announced:
+                    self._wait_for_hooks()
+                if not has_acknowledged:
+                    self._acknowledge()
                 self._keep_store_for_others()
             return self._code
 
@@ -138,7 +150,8 @@ class FailureMonitor:
                     with self._lock:  # the store may close after this acknowledgement, so `fail` must not be using it
                         if self._code is None:
                             self._code = code
-                            self._acknowledge()
+                            if not self._has_announced:
+                                self._acknowledge()
                     return _PeerError("another rank failed")
                 if not someone_left and (someone_left := self._store.add("left", 0) > 0):
                     self._acknowledge()
@@ -159,6 +172,14 @@ class FailureMonitor:
 
     def _acknowledge(self) -> None:
         self._store.set(f"acknowledged/{self._rank}", "yes")
+
+    def _wait_for_hooks(self) -> None:
+        """A rank that is still in a collective learns of the failure only when this one exits, so it gets no wait."""
+        self._has_announced = False
+        self._store.add("in hooks", -1)
+        if threading.current_thread() is not self._thread:  # which ends a rank whose time is up
+            time.sleep(_SKEW_IN_S)
+            _wait_until(lambda: self._store.add("in hooks", 0) == 0, _GRACE_IN_S)
 
     def _keep_store_for_others(self) -> None:
         """Rank 0 may host the store, so it stays until the others have acknowledged that the job is ending."""

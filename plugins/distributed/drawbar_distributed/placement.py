@@ -25,7 +25,8 @@ class Placement(NamedTuple):
 def find_placement(environment: Mapping[str, str] = os.environ) -> Placement:
     def read(name: str, default: str | None = None) -> str:
         if (value := environment.get(name) or default) is None:
-            raise drawbar.ConfigError(f"{name} is not set. Start the ranks with --nproc, torchrun or srun.")
+            advice = "Start the ranks with --nproc, torchrun or srun, or unset WORLD_SIZE for one process."
+            raise drawbar.ConfigError(f"{name} is not set. {advice}")
         return value
 
     def number(name: str, default: int | None = None) -> int:
@@ -58,7 +59,9 @@ def started_by_srun(environment: Mapping[str, str] = os.environ) -> bool:
     if not tasks or environment.get("TORCHELASTIC_RUN_ID"):
         return False
     world_size = environment.get("WORLD_SIZE") or tasks
-    if world_size != tasks and not environment.get("RANK"):
+    # A launcher inside a later task would not start rank 0.
+    rank, is_later_task = environment.get("RANK"), environment.get("SLURM_PROCID", "0") != "0"
+    if world_size != tasks and (not rank or (rank == "0" and is_later_task and world_size != "1")):
         raise drawbar.ConfigError(f"WORLD_SIZE is {world_size}, but srun started {tasks} tasks. Unset WORLD_SIZE.")
     return world_size == tasks
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import os
 import socket
+import threading
 import time
 import uuid
 from datetime import timedelta
@@ -19,7 +21,9 @@ from drawbar_distributed.failure_monitor import is_connection_error
 from drawbar_distributed.placement import Placement, find_placement, started_by_srun
 
 _LOOPBACK = ("127.0.0.1", "localhost")
+_NOTICE_IN_S = 30
 
+_log = logging.getLogger("drawbar.distributed")
 _rendezvous_count = itertools.count()
 _users: set[GroupHandle] = set()
 
@@ -59,6 +63,9 @@ class GroupHandle:
         if device.type == "cuda" and device.index is not None and place.local_rank:
             raise drawbar.ConfigError(f"training.device is {device} for every rank. Use cuda, and each takes its own.")
         self.device = _select_device(device, place.local_rank, place.by_srun)
+        waiting = "Rank %d is waiting for all %d ranks to start, and to meet at %s:%d."
+        notice = threading.Timer(_NOTICE_IN_S, _log.warning, [waiting, *place[:2], place.host, place.port])
+        notice.start()
         try:
             self.store = _new_namespace(_connect(place, timeout), place.rank, place.world_size, timeout)
             dist.init_process_group(
@@ -73,6 +80,9 @@ class GroupHandle:
                 f"the {place.world_size} ranks could not meet at {place.host}:{place.port}: "
                 f"{str(error).splitlines()[0]}. Check that all were started, and MASTER_ADDR and MASTER_PORT."
             ) from None
+        finally:
+            notice.cancel()
+            notice.join()
         self.cpu_group = dist.group.WORLD
         _users.add(self)
 

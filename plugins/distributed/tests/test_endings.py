@@ -45,6 +45,27 @@ def test_an_error_is_shown_once_with_its_rank(backend, rank):
     assert ranks.err == ranks[rank].err
 
 
+UPLOAD = """
+import os, time, drawbar
+class Upload:
+    @drawbar.hookimpl
+    def on_step_end(self, run):
+        raise ValueError("on every rank")
+    @drawbar.hookimpl
+    def on_job_end(self, run):
+        if run.rank == 0:
+            time.sleep(2)
+            os.mkdir("uploaded")
+"""
+
+
+def test_no_rank_exits_while_another_with_the_same_error_is_in_its_hooks():
+    Path("upload.py").write_text(UPLOAD)
+    with Ranks(2, "run", write_config(callbacks={"upload": "upload:Upload"})) as ranks:
+        wait_until(lambda: ranks.codes != [None, None])
+        assert Path("uploaded").exists()
+
+
 def test_bad_input_on_one_rank_gives_all_exit_code_2():
     ranks = on_ranks(3, "run", with_events({"what": "refuse"}), code=2, limit=SOON_IN_S)
     assert ranks.err == "error on rank 1: the tape snapped\nRaised by callbacks.event0 in on_step_end.\n"

@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
 import drawbar as api
 import rank_recipe as recipe
+from drawbar.cli import launching
 from drawbar_distributed.placement import Placement, find_placement, first_host
 from harness import LIMIT_IN_S, ROOT, Command, checkpoint_steps, drawbar, read_metrics, wait_until
 from rank_recipe import assert_near, mean_of, plain_loop, seen, write_config
@@ -97,6 +99,26 @@ def test_nproc_inside_another_launcher_is_refused():
     assert "already started 2 ranks" in command.err
 
 
+@pytest.mark.parametrize(
+    ("variables", "outcome"),
+    [
+        ({"WORLD_SIZE": "2"}, "started"),
+        ({"WORLD_SIZE": "2", "RANK": "0"}, "unset RANK"),
+        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, "already started 2 ranks"),
+        ({"SLURM_STEP_NUM_TASKS": "1", "WORLD_SIZE": "2"}, "started"),
+    ],
+)
+def test_nproc_tells_a_launcher_from_exported_variables(variables, outcome, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(launching, "_run_ranks", lambda *_: "started")
+    (context := click.Context(click.Command("run"))).meta[launching.ARGUMENTS] = []
+    with context, pytest.raises((SystemExit, api.ConfigError)) as ending:
+        launching.launch(2)
+    assert outcome in str(ending.value)
+    assert (ending.type is SystemExit) == (outcome == "started")
+
+
 @pytest.mark.slow
 def test_two_nodes_on_s3_never_offer_a_checkpoint_that_one_rank_failed_to_upload(bucket):
     callbacks = {"seen": {"use": "rank_recipe:Seen"}, "outage": {"use": "rank_recipe:Outage", "rank": 2, "step": 4}}
@@ -158,6 +180,7 @@ def test_variables_that_the_batch_script_exported_do_not_hide_sruns(exported):
     ("environment", "message"),
     [
         (SLURM | {"WORLD_SIZE": "4"}, "WORLD_SIZE is 4, but srun started 16 tasks"),
+        (SLURM | {"WORLD_SIZE": "4", "RANK": "0"}, "WORLD_SIZE is 4, but srun started 16 tasks"),
         ({"WORLD_SIZE": "2"}, "RANK is not set"),
         ({"WORLD_SIZE": "2", "RANK": "2"}, "only 2 ranks"),
         ({"WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": "a", "MASTER_PORT": "http"}, "MASTER_PORT must be a whole"),
