@@ -13,6 +13,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import fsspec
@@ -52,9 +53,10 @@ class Location:
         self.url = os.fspath(url).rstrip("/") or "/"
         self.retry_in_s = retry_in_s
         self.fs: Any = None
-        self.is_local = not _wraps_remote_file(self.url)  # until it is open: opening an archive already reads it
+        self.path, self.is_local = "", False
         try:
-            self.fs, self.path = self._retrying(lambda: _open(self.url))
+            opening = partial(_open, self.url)  # which already reads an archive
+            self.fs, self.path = self._retrying(opening) if _wraps_remote_file(self.url) else opening()
         except FileNotFoundError:
             raise ConfigError(f"cannot open {self}: not found") from None
         except _CANNOT_OPEN as error:
@@ -261,7 +263,7 @@ class Location:
             reraise=True,
         )
         try:
-            return retrying(self._unmasking, request)
+            return retrying(lambda: self._unmasking(request))
         except Exception as error:
             reason, has_secrets = scrub(str(error), self.url), str(self) != self.url
             cause = None if has_secrets else error  # a traceback would show the library's own message
