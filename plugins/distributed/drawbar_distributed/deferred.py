@@ -78,7 +78,7 @@ class DeferredTensor(Tensor):
             return nn.Parameter(copy, args[0].requires_grad) if isinstance(args[0], nn.Parameter) else copy
         if func == Tensor.data.__set__ and not args[1].is_meta and args[0].shape == args[1].shape:  # type: ignore[attr-defined]
             return _record(Tensor.copy_, args, {})
-        if func == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
+        if func == Tensor.is_meta.__get__ or (is_write(name, kwargs) and _is_in_orthogonal()):  # type: ignore[attr-defined]
             _record_skipped_initializer()
         elif is_write(name, kwargs):
             _record(func, args, kwargs)
@@ -159,6 +159,11 @@ def _record_skipped_initializer() -> None:
     caller = _caller()
     if caller.f_globals is vars(nn.init) and (function := getattr(nn.init, caller.f_code.co_name, None)):
         _record(function, (), {name: caller.f_locals[name] for name in inspect.signature(function).parameters})
+
+
+def _is_in_orthogonal() -> bool:
+    """In torch 2.11 that one goes on, and writes what it has computed on the meta device."""
+    return (caller := _caller()).f_globals is vars(nn.init) and caller.f_code.co_name == "orthogonal_"
 
 
 def _caller() -> FrameType:
