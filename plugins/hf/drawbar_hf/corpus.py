@@ -23,7 +23,7 @@ from drawbar_hf.packing import pack
 from drawbar_hf.rows import Row, Rows
 from drawbar_hf.tokenizer import digest_of
 
-_VERSION = 3  # of the files, and of what the encoders make of a row
+_VERSION = 4  # of the files, and of what the encoders make of a row
 _ARRAYS = {
     "tokens": np.int32,
     "mask": np.uint8,

@@ -180,3 +180,81 @@ def test_tokenizer_options_as_a_dict_with_a_template_from_windows(gpt2, words):
     Path("chat.jinja").write_bytes(template("{{ m.content | upper }}").replace("\n", "\r\n").encode("utf-16"))
     (sample,) = TextSource(dataset=[chat("a", "b")], tokenizer={"name": gpt2, "chat_template": "chat.jinja"})
     assert words.decode(sample["input_ids"]) == "[user]\nA<|end|>[assistant]\nB<|end|>"
+
+
+LOOP = template(opening="")
+SEPARATED = LOOP.replace("<|end|>", "{{ '<|end|>' if not loop.last }}")
+FLAG = "{% if add_generation_prompt %}TEXT{% endif %}"
+TWO_ANSWERS = "[user]\na<|end|>[assistant]\nred<|end|>[user]\nb<|end|>[assistant]\ncat<|end|>"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        LOOP + "{{ '[assistant]\n' }}",
+        LOOP + FLAG.replace("TEXT", "(assistant)"),
+        LOOP + FLAG.replace("TEXT", "[model]\n"),
+        SEPARATED + "{{ '<|end|>' if not add_generation_prompt }}",
+        SEPARATED + FLAG.replace("TEXT", "<|end|>[assistant]\n"),
+        SEPARATED,
+    ],
+    ids=["always opens", "other header", "other role", "drops the end", "end between turns", "and no flag"],
+)
+def test_the_targets_are_the_answers_and_their_ends_whatever_the_generation_prompt(read, words, body):
+    assert read(chat("a", "red", "b", "cat"), body) == [(TWO_ANSWERS, "red<|end|>cat<|end|>")]
+    (prompt,) = PromptSource(dataset=[chat("a", "red", "b")], tokenizer=words)
+    assert words.decode(prompt["input_ids"]) == TWO_ANSWERS.removesuffix("cat<|end|>")
+
+
+@pytest.mark.parametrize(
+    ("thought", "opening", "targets"),
+    [
+        ("", "[assistant]\n<think>\n", "red<|end|>"),
+        ("<think></think>", "[assistant]\n", "<think></think>red<|end|>"),
+        ("<think></think>", "[assistant]\n<think>\n", "</think>red<|end|>"),
+        ("<channel>final", "[assistant]", "\n<channel>finalred<|end|>"),
+    ],
+    ids=["DeepSeek-R1", "Qwen3", "Qwen3.5", "gpt-oss"],
+)
+def test_what_the_model_writes_after_its_header_is_a_target(read, words, thought, opening, targets):
+    body = template("{{ '" + thought + "' if m.role == 'assistant' }}" + CONTENT, FLAG.replace("TEXT", opening))
+    ((_, found),) = read(chat("a", "red"), body)
+    assert found == targets
+    (prompt,) = PromptSource(dataset=[chat("a")], tokenizer=words)
+    assert words.decode(prompt["input_ids"]) == "[user]\na<|end|>" + opening
+
+
+@pytest.mark.parametrize(
+    ("opening", "header"),
+    [
+        ("{% set add_generation_prompt = add_generation_prompt | default(false) %}", ""),
+        ("{% if add_generation_prompt and messages[-1].role != 'tool' %}[assistant]\n{% endif %}", "[assistant]\n"),
+    ],
+)
+def test_after_a_tool_the_model_opens_its_turn_only_if_the_template_leaves_that_to_it(read, opening, header):
+    ((_, targets),) = read(chat("a", "red", {"role": "tool", "content": "b"}, "cat"), template(opening=opening))
+    assert targets == f"red<|end|>{header}cat<|end|>"
+
+
+def test_an_answer_may_end_with_the_role_that_follows(read, words):
+    words.add_tokens(["[user]", "[tool]"], special_tokens=True)
+    row = chat("a", call({"n": 1}), {"role": "tool", "content": "b"}, "cat")
+    ((_, targets),) = read(row, template(CALLS).replace("<|end|>", ""))
+    assert targets == 'pet({"n": 1})[tool]cat[user]'
+
+
+def test_an_end_token_between_turns_may_follow_other_text(read):
+    ((_, targets),) = read(chat("a", "red", "b", "cat"), SEPARATED.replace(CONTENT, CONTENT + ";"))
+    assert targets == "red;<|end|>cat;<|end|>"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (template().replace("<|end|>", " "), "writes no end token"),
+        (LOOP.replace("<|end|>", ";") + "[assistant]\n", "opens another answer"),
+    ],
+)
+def test_a_template_in_which_an_answer_has_no_clear_end_is_refused(read, body, message):
+    with pytest.raises(drawbar.DataError, match=message):
+        read(chat("a", "red"), body)
