@@ -29,6 +29,14 @@ _ARCHITECTURES = {
     "cohere": {**_SIZES, "intermediate_size": 48, "logit_scale": 0.3},
     "granite": {**_SIZES, "intermediate_size": 48, "logits_scaling": 3.0},
     "mixtral": {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 1, "num_local_experts": 4},
+    "llama4_text": {
+        **_SIZES,
+        "intermediate_size": 16,
+        "intermediate_size_mlp": 16,
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+        "num_local_experts": 4,
+    },
     "jetmoe": {
         "hidden_size": 32,
         "num_hidden_layers": 1,

@@ -6,13 +6,14 @@ transformers takes both as means over one forward pass. Here they do not depend 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from drawbar_hf.models import base_of
+from drawbar_hf.models import base_of, in_mode
 
 
 def setting(model: Any, *names: str) -> Any:
@@ -71,27 +72,50 @@ def balance(routing: Tensor) -> Tensor:
     return (chosen * probabilities / count.clamp(min=1).square()).sum(-1) * routing.shape[-1]
 
 
+class OwnLoss(NamedTuple):
+    """What the loss that a model computes from `labels` has beside the cross-entropy."""
+
+    balances: bool = True
+    """Some models give their routers' logits, and have a coefficient in their config, yet add no such term."""
+    has_unknown_term: bool = False
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def has_unknown_term(model: Any, device: torch.device) -> bool:
-    """Whether the model's own loss, on a few tokens, is more than the cross-entropy and the terms of this module."""
+def own_loss(model: Any, device: torch.device, training: bool) -> OwnLoss:
+    """Measured on a few tokens. The caller puts RNGs and buffers back."""
     tokens = torch.arange(11, 19, device=device).view(2, 4) % model.config.get_text_config().vocab_size
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    output = model(**inputs, labels=tokens, use_cache=False)
+    output = _output(model, {**inputs, "labels": tokens, "use_cache": False}, training)
     if getattr(output, "loss", None) is None or not output.loss.isfinite():
-        return False
-    logits = widened(output.logits)
-    rest = output.loss - z_loss_coefficient(model) * z_loss(logits).mean()
+        return OwnLoss()
+    loss, logits = float(output.loss), widened(output.logits)
+    z_term, balance_term = z_loss_coefficient(model) * float(z_loss(logits).mean()), 0.0
     if (coefficient := balance_coefficient(model)) and getattr(output, "router_logits", None):
         if any(each.shape[:-1].numel() != tokens.numel() for each in output.router_logits):
-            return True  # not one choice among the experts for each token
+            return OwnLoss(has_unknown_term=True)  # not one choice among the experts for each token
         routing = routing_by_row(model, output.router_logits, inputs, torch.ones_like(tokens, dtype=torch.bool))
-        rest = rest - coefficient * batch_balance(routing)
+        balance_term = coefficient * float(batch_balance(routing))
     # The decoders of translation models expect labels that are shifted already.
     pairs = (logits[:, :-1], tokens[:, 1:]), (logits, tokens)
     # Flat, since CUDA's kernel for more dimensions is not deterministic.
-    plain = [cross_entropy(values.flatten(0, 1), targets.flatten()) for values, targets in pairs]
-    tolerance = (1e-4 if output.logits.itemsize >= 4 else 2e-2) * max(float(output.loss), 1.0)
-    return all(abs(rest - each) > tolerance for each in plain)
+    rests = [loss - z_term - float(cross_entropy(values.flatten(0, 1), targets.flatten())) for values, targets in pairs]
+    with_balance, without = (min(abs(rest - term) for rest in rests) for term in (balance_term, 0.0))
+    balances = getattr(output, "aux_loss", None) is not None or with_balance <= without
+    # With 16-bit logits the cross-entropy is mostly taken in float32, but the other terms are not.
+    tolerance = _rounding(output.loss) * max(loss, 1.0) + _rounding(output.logits) * (z_term + balance_term)
+    return OwnLoss(balances, (with_balance if balances else without) > tolerance)
+
+
+def _output(model: Any, inputs: Mapping[str, Any], training: bool) -> Any:
+    """A model may add a term only in train mode."""
+    if training:
+        with suppress(ValueError), in_mode(model, training=True):  # Reformer trains only on one length
+            return model(**inputs)
+    return model(**inputs)
+
+
+def _rounding(values: Tensor) -> float:
+    return 1e-4 if values.itemsize >= 4 else 2e-2
 
 
 def widened(values: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ import drawbar
 from drawbar_hf import auxiliary
 from drawbar_hf.forward import inputs_of, labels_of, next_tokens, predict
 from drawbar_hf.matching import ChecksSources
-from drawbar_hf.models import in_eval_mode
+from drawbar_hf.models import in_mode
 from drawbar_hf.preferences import PreferenceSource
 from drawbar_hf.scoring import score
 from drawbar_hf.sources import IGNORED
@@ -100,7 +100,7 @@ def _reference(model: Any, frozen: Mapping[str, nn.Module]) -> Iterator[Any]:
         raise drawbar.ConfigError(f"needs a reference, and the model has no adapter to turn off. {_USE_FROZEN}", "loss")
     trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
-        with in_eval_mode(model), model.disable_adapter():
+        with in_mode(model, training=False), model.disable_adapter():
             yield model
     finally:  # peft freezes the adapter meanwhile, and then makes all of it trainable
         for parameter, flag in trainable.items():

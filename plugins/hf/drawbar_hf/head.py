@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from drawbar_hf.models import base_of, in_eval_mode, is_fully_sharded
+from drawbar_hf.models import base_of, in_mode, is_fully_sharded
 
 _SMALL, _HUGE = 2.0**-30, 2.0**30
 
@@ -56,7 +56,7 @@ def head_of(model: Any, device: torch.device) -> Head:
         return Head()
     if base not in _transforms:
         _transforms[base] = None
-        with suppress(RuntimeError, IndexError, ValueError), in_eval_mode(base):  # it expected other logits
+        with suppress(RuntimeError, IndexError, ValueError), in_mode(base, training=False):  # it expected other logits
             _transforms[base] = _measure_transform(base, layer, device)
     transform = _transforms[base]
     return Head() if transform is None else Head(layer, *transform)

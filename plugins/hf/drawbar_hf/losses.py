@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -36,6 +37,7 @@ class NextTokenLoss(ChecksSources):
             raise drawbar.ConfigError(f"must be 'batch' or 'row', got {balance_over!r}", "balance_over")
         self.balance_over = balance_over
         self.couples_samples = False
+        self._balances = True
         self._regroups: bool | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -62,7 +64,7 @@ class NextTokenLoss(ChecksSources):
         z_coefficient, weight = auxiliary.z_loss_coefficient(model), wanted.sum()
         total, correct = score(prediction.head, prediction.hidden, targets, summed=True, z_coefficient=z_coefficient)
         coefficient = auxiliary.balance_coefficient(model)
-        if coefficient and getattr(prediction.calls[0].output, "router_logits", None):
+        if coefficient and self._balances and getattr(prediction.calls[0].output, "router_logits", None):
             total = total + coefficient * self._balance(model, prediction.calls, weight, context)
         outputs = drawbar.LazyOutputs({"logits": lambda: _logits(prediction), "targets": lambda: targets})
         return drawbar.LossResult(total=total, weight=weight, metrics={"accuracy": correct.sum()}, outputs=outputs)
@@ -89,8 +91,9 @@ class NextTokenLoss(ChecksSources):
                 "loss.balance_over",
             )
         with run.evaluating():
-            differs = any(run.gather(run.call(auxiliary.has_unknown_term, run.device)))
-        if differs:
+            found = run.gather([*run.call(partial(auxiliary.own_loss, training=run.mode == "train"), run.device)])
+        self._balances = any(balances for balances, _ in found)
+        if any(differs for _, differs in found):
             raise drawbar.ConfigError(
                 f"a {type(base_of(run.model)).__name__} has a term in its own loss that hf_next_token does not "
                 "compute. Turn that term off in model.config, or write a loss that passes `labels` to the model.",

@@ -120,18 +120,18 @@ def end_tokens(model: Any, tokenizer: Any) -> Any:
 
 
 @contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """For a pass without gradients inside a training pass. It leaves no trace."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """For a pass without gradients, perhaps inside a training pass. Not by `train()`, which may change weights."""
+    switched = [module for module in model.modules() if module.training != training]
+    for module in switched:
+        module.training = training
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     finally:
         torch.clear_autocast_cache()  # weights that were cast without a graph
-        for module in training:
-            module.training = True
+        for module in switched:
+            module.training = not training
 
 
 @contextmanager

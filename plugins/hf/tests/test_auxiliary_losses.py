@@ -99,3 +99,35 @@ def test_a_term_that_the_loss_does_not_know_is_refused(gpt2):
 
 def test_a_decoder_that_does_not_shift_its_labels_is_accepted(folder_of):
     assert drawbar.Trainer(**one_step(folder_of("bart"), None)).fit().finished
+
+
+@pytest.mark.parametrize(("dtype", "only_in_training"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_a_small_term_is_found_in_train_mode_and_with_16_bit_weights(gpt2, dtype, only_in_training):
+    model = transformers.AutoModelForCausalLM.from_pretrained(gpt2, dtype=dtype)
+    plain = model.loss_function
+    model.loss_function = lambda *given, **keys: plain(*given, **keys) + 0.01 * (model.training or not only_in_training)
+    with pytest.raises(drawbar.ConfigError, match="has a term in its own loss"):
+        drawbar.Trainer(**one_step(gpt2, None) | {"model": model}).fit()
+
+
+def test_the_probe_in_train_mode_leaves_no_trace(gpt2):
+    def train(loss, save_dir):
+        model = drawbar_hf.causal_lm(gpt2, config={"resid_pdrop": 0.5})
+        model.transformer.h[0].eval()
+        model.transformer.ln_f.register_buffer("passes", torch.zeros(()))
+        model.transformer.ln_f.register_forward_hook(lambda layer, *_: (layer.passes.add_(layer.training), None)[1])
+        drawbar.Trainer(**one_step(gpt2, None, save_dir) | {"model": model, "loss": loss}).fit()
+        return model.state_dict()
+
+    class Unchecked(drawbar_hf.NextTokenLoss):
+        def _check_model(self, run):
+            pass
+
+    torch.testing.assert_close(train("hf_next_token", "a"), train(Unchecked(), "b"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("coefficient", [0.5, 1e-4])
+def test_no_balancing_is_added_for_a_model_whose_own_loss_has_none(folder_of, coefficient):
+    folder, config = folder_of("llama4_text"), BALANCED | {"router_aux_loss_coef": coefficient}
+    model = drawbar_hf.causal_lm(folder, config=config)
+    assert_step_descends(one_step(folder, config), model, own_loss(model, folder, ROWS)[0])
