@@ -50,7 +50,7 @@ def causal_lm(
         attn_implementation: As in `from_pretrained`.
         gradient_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
         trust_remote_code: Run the Python code that comes with the model.
-        new_weights: Patterns of the weights that `name` may lack, and that then start from random values.
+        new_weights: Patterns of the weights that `name` may lack or have in another shape. They start at random.
     """
     origin = _Origin(name, revision, trust_remote_code, new_weights)
     model = origin.model(transformers.AutoModelForCausalLM, origin.config(config), dtype, attn_implementation)
@@ -77,11 +77,13 @@ def classifier(
     `trust_remote_code` and `new_weights` are as for `hf_causal_lm`. With `lora`, the head is trained whole.
     """
     origin = _Origin(name, revision, trust_remote_code, new_weights)
-    settings, new_head = origin.config(config), False
+    settings = origin.config(config)
+    trained = [name for _, name in sorted(settings.id2label.items())]
+    new_head = not _is_classifier(settings) or bool({"num_labels", "id2label"} & {*(config or ())})
     if labels is not None:
         names = class_names(labels)
-        new_head = len(names) != settings.num_labels
-        _refuse_swapped(names, [name for _, name in sorted(settings.id2label.items())])
+        new_head |= names != trained
+        _refuse_swapped(names, trained)
         settings.id2label = dict(enumerate(names))
         settings.label2id = {label: number for number, label in enumerate(names)}
         settings.problem_type = "single_label_classification"
@@ -179,17 +181,17 @@ class _Origin:
                 dtype=dtype,
                 attn_implementation=attention,
                 use_safetensors=True,
-                ignore_mismatched_sizes=new_head,
+                ignore_mismatched_sizes=True,  # refused below, unless they are meant to be new
                 output_loading_info=True,
                 **self._where(),
             )
-        self._refuse_random_weights(model, report, auto is transformers.AutoModelForSequenceClassification)
+        self._refuse_random_weights(model, report, new_head)
         return model
 
-    def _refuse_random_weights(self, model: Any, report: Mapping[str, Any], classifies: bool) -> None:
+    def _refuse_random_weights(self, model: Any, report: Mapping[str, Any], new_head: bool) -> None:
         """transformers initializes what it does not find at random, and only logs that."""
         absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-        if classifies:  # the head and the pooler are what fine-tuning adds
+        if new_head:  # the head and the pooler are what fine-tuning adds
             body = f"{model.base_model_prefix}."
             absent = {name for name in absent if name.startswith(body) and "pooler" not in name}
         if names := sorted(name for name in absent if not any(fnmatchcase(name, each) for each in self.new_weights)):
@@ -211,6 +213,12 @@ class _Origin:
 
     def _where(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+
+def _is_classifier(config: Any) -> bool:
+    """Whether it was saved with a trained head. Any other config has classes too, named LABEL_0 and so on."""
+    named = any(name != f"LABEL_{number}" for number, name in config.id2label.items())
+    return named or any("Classifi" in name for name in config.architectures or ())
 
 
 def _refuse_swapped(names: list[str], trained: list[str]) -> None:

@@ -228,3 +228,26 @@ def test_each_prompt_gets_one_completion_whatever_the_models_defaults(gpt2):
     model = drawbar_hf.causal_lm(gpt2)
     model.generation_config.update(num_beams=2, num_return_sequences=2, return_dict_in_generate=True)
     assert len(drawbar_hf.generate(model, {"input_ids": torch.tensor([[20, 21]])}, max_new_tokens=2)["completion"]) == 1
+
+
+def test_a_weight_of_another_shape_starts_from_random_values_only_if_it_is_listed(gpt2):
+    with pytest.raises(drawbar.ConfigError, match=r"another shape, such as transformer\.wpe\.weight.*new_weights"):
+        drawbar_hf.causal_lm(gpt2, config={"n_positions": 128})
+    model = drawbar_hf.causal_lm(gpt2, config={"n_positions": 128}, new_weights=["*.wpe.*"])
+    assert model.transformer.wpe.weight.shape == (128, 32)
+    assert model.transformer.wpe.weight.std().item() == pytest.approx(0.1, rel=0.1)
+    assert model.lm_head.weight.equal(drawbar_hf.causal_lm(gpt2).lm_head.weight)
+
+
+@pytest.mark.parametrize("saved", [{}, {"architectures": ["Own"], "id2label": {0: "bad", 1: "good"}}], ids=str)
+def test_a_trained_head_that_is_not_found_is_refused_unless_a_new_one_is_asked_for(saved):
+    file = Path(save_model("base", auto=transformers.AutoModelForSequenceClassification), "model.safetensors")
+    edit_json("base/config.json", **saved)
+    weights = safetensors.torch.load(file.read_bytes())
+    weights["head.weight"] = weights.pop("score.weight")
+    safetensors.torch.save_file(weights, file, {"format": "pt"})
+    for labels in (None, [*saved.get("id2label", {}).values()] or None):
+        with pytest.raises(drawbar.ConfigError, match=r"such as score\.weight.* unused ones, such as head\.weight"):
+            drawbar_hf.classifier("base", labels=labels)
+    for options in ({"new_weights": ["score.*"]}, {"labels": ["cat", "dog"]}, {"config": {"num_labels": 2}}):
+        assert drawbar_hf.classifier("base", **options).score.weight.shape == (2, 32)
