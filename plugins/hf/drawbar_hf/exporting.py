@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import nn
 from transformers import GenerationConfig
@@ -20,6 +21,7 @@ from drawbar_hf.loading import bars_on_terminal_only
 from drawbar_hf.models import base_of, end_tokens, is_sharded, tokenizer_of, without_router_logits
 
 _CREDENTIALS = ("token", "use_auth_token", "proxies")
+_WITHOUT_EFFECT = ("_name_or_path", "dtype", "output_router_logits")  # on what the loaded adapter computes
 _MIN_TOKEN_LENGTH = 8  # anything shorter is a placeholder, and may occur by chance
 
 
@@ -46,7 +48,8 @@ def export(model: Any, folder: str | os.PathLike[str], *, adapter: bool = False)
             written = Path(partial) / "folder"
             if adapter:
                 model.save_pretrained(written)
-                base.config.save_pretrained(written)  # the adapter's config lacks the classes and `config`'s changes
+                if _is_changed(base.config):  # beside a config.json, transformers looks for the base's weights too
+                    _savable(base.config).save_pretrained(written)
             else:
                 _save_model(model if base is model else _merged(model), tokenizer, written)
             tokenizer.save_pretrained(written)
@@ -68,19 +71,44 @@ def new_folder(folder: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _save_model(model: Any, tokenizer: Any, folder: Path) -> None:
-    if not model.can_generate():
-        model.save_pretrained(folder)
-        return
-    original, generation = model.generation_config, copy.deepcopy(model.generation_config)
-    generation.eos_token_id = end_tokens(model, tokenizer)
-    # save_pretrained refuses an edited generation config with unused values, such as a temperature without do_sample.
-    model.generation_config = GenerationConfig()
+def _is_changed(config: Any) -> bool:
+    """Whether the base's own config would give another model, as one without the classes or `config`'s changes."""
+    revision = getattr(config, "_commit_hash", None)
     try:
+        stored = type(config).from_pretrained(config.name_or_path, revision=revision, local_files_only=True)
+    except (OSError, ValueError, StrictDataclassError):
+        return True
+    return bool(_settings(stored.to_dict()) != _settings(config.to_dict()))
+
+
+def _settings(values: Any) -> Any:
+    if not isinstance(values, dict):
+        return values
+    return {key: _settings(value) for key, value in values.items() if key not in _WITHOUT_EFFECT}
+
+
+def _savable(config: Any) -> Any:
+    """transformers loads `output_attentions` with any attention kernel, but saves it only with the eager one."""
+    config = copy.deepcopy(config)
+    config._attn_implementation = "eager"  # which is not written
+    return config
+
+
+def _save_model(model: Any, tokenizer: Any, folder: Path) -> None:
+    originals = {name: getattr(model, name) for name in ("config", "generation_config") if hasattr(model, name)}
+    try:
+        model.config = _savable(model.config)
+        if not model.can_generate():
+            model.save_pretrained(folder)
+            return
+        generation = copy.deepcopy(model.generation_config)
+        generation.eos_token_id = end_tokens(model, tokenizer)
+        # save_pretrained refuses an edited generation config with unused values, as a temperature without do_sample.
+        model.generation_config = GenerationConfig()
         model.save_pretrained(folder)
+        generation.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
     finally:
-        model.generation_config = original
-    generation.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
+        vars(model).update(originals)
 
 
 def _remove_credentials(folder: Path) -> None:

@@ -213,3 +213,25 @@ def test_a_hub_token_that_cannot_be_removed_stops_the_export(monkeypatch, place)
         drawbar_hf.export(drawbar_hf.causal_lm(folder, **options), "exports/out")
     assert "hf_secret" not in str(refusal.value)
     assert not list(Path("exports").iterdir())
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_a_base_that_outputs_its_attentions_is_exported(adapter):
+    config = Path(save_model("base"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"output_attentions": True}))
+    model = drawbar_hf.causal_lm("base", config={"resid_pdrop": 0.5}, **LORA)
+    drawbar_hf.export(model, "out", adapter=adapter)
+    saved = transformers.AutoConfig.from_pretrained("out")
+    assert (saved.output_attentions, saved.resid_pdrop) == (True, 0.5)
+    assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"), [("gpt2", {"dtype": "bfloat16"}), ("llama", {"config": {"use_cache": True}})]
+)
+def test_transformers_loads_an_adapter_of_an_unchanged_base(folder_of, architecture, options):
+    model = drawbar_hf.causal_lm(folder_of(architecture), lora={"init_lora_weights": False}, **options)
+    drawbar_hf.export(model, "out", adapter=True)
+    loaded = CAUSAL.from_pretrained("out", dtype=model.dtype)
+    torch.testing.assert_close(logits(loaded), logits(model), rtol=0, atol=0.05)
+    assert (logits(loaded) - logits(CAUSAL.from_pretrained(folder_of(architecture)))).abs().max() > 0.2
