@@ -137,7 +137,8 @@ def _answer_rows(row: Row) -> list[Row]:
 def _split_texts(row: Row, texts: list[str]) -> tuple[str, list[str]]:
     """A space belongs to the answer's first token."""
     if not (prompt := texts[0][: common_length(*texts)].rstrip(" ")):
-        raise row.error("there is no 'prompt', and the two answers do not start alike. Set `columns: {prompt: NAME}`.")
+        advice = "Give the row one. To read another field in its place, set `columns: {prompt: NAME}`."
+        raise row.error(f"there is no 'prompt' or it is empty, and the two answers do not start alike. {advice}")
     return prompt, [text[len(prompt) :] for text in texts]
 
 

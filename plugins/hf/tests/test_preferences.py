@@ -142,6 +142,7 @@ def test_plain_texts_need_no_template_and_may_hold_their_prompt(words, row):
     [
         ({"prompt": "red", "chosen": "cat"}, "there is no 'rejected'"),
         ({"chosen": "cat", "rejected": "dog"}, "there is no 'prompt'"),
+        ({"prompt": "", "chosen": "cat", "rejected": "dog"}, "it is empty, .* Give the row one"),
         ({"chosen": [USER, GOOD], "rejected": [turn("user", "blue"), BAD]}, "differ in message 1"),
         ({"prompt": "green", "chosen": [USER, GOOD], "rejected": [USER, BAD]}, "'prompt' would be left out"),
         ({"system": "green", "prompt": "red", "chosen": " cat", "rejected": " dog"}, "'system' would be left out"),
