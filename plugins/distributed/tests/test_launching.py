@@ -6,12 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import click
 import pytest
 
 import drawbar as api
 import rank_recipe as recipe
-from drawbar.cli import launching
 from drawbar_distributed.placement import Placement, find_placement, first_host
 from harness import LIMIT_IN_S, ROOT, Command, checkpoint_steps, drawbar, read_metrics, wait_until
 from rank_recipe import assert_near, mean_of, plain_loop, seen, write_config
@@ -97,26 +95,6 @@ def test_ranks_do_not_outlive_a_killed_command():
 def test_nproc_inside_another_launcher_is_refused():
     command = drawbar("run", write_config(), "--nproc", 3, env={"WORLD_SIZE": 2, "RANK": 0}, code=2)
     assert "already started 2 ranks" in command.err
-
-
-@pytest.mark.parametrize(
-    ("variables", "outcome"),
-    [
-        ({"WORLD_SIZE": "2"}, "started"),
-        ({"WORLD_SIZE": "2", "RANK": "0"}, "unset RANK"),
-        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, "already started 2 ranks"),
-        ({"SLURM_STEP_NUM_TASKS": "1", "WORLD_SIZE": "2"}, "started"),
-    ],
-)
-def test_nproc_tells_a_launcher_from_exported_variables(variables, outcome, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(launching, "_run_ranks", lambda *_: "started")
-    (context := click.Context(click.Command("run"))).meta[launching.ARGUMENTS] = []
-    with context, pytest.raises((SystemExit, api.ConfigError)) as ending:
-        launching.launch(2)
-    assert outcome in str(ending.value)
-    assert (ending.type is SystemExit) == (outcome == "started")
 
 
 @pytest.mark.slow

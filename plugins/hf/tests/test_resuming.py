@@ -1,3 +1,5 @@
+import hashlib
+import json
 import signal
 from pathlib import Path
 
@@ -7,7 +9,6 @@ import torch
 import yaml
 
 import drawbar
-from drawbar.checkpoint.format import Checkpoint, write_manifest
 from drawbar_hf import NextTokenLoss, forward, grouping
 from harness import Command, assert_same_run, checkpoint_steps, saved_tensors, wait_until
 from tiny_transformers import completions, fine_tuning, save_model, write_rows
@@ -71,8 +72,10 @@ def test_a_stored_run_goes_on_with_the_dropout_masks_that_it_would_have_drawn(st
         trainer("unbroken").fit()
         trainer("run").fit(stop_after=2)
     if not stored_with_groups:  # such a run has no probe either
-        stored = Checkpoint(drawbar.Location("run/checkpoints/step-000000002"))
-        write_manifest(stored.folder, {key: each for key, each in stored.manifest.items() if key != "probe"})
+        manifest = json.loads((file := Path("run/checkpoints/step-000000002/manifest.json")).read_text())
+        del manifest["probe"], manifest["sha256"]
+        digest = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+        file.write_text(json.dumps(manifest | {"sha256": digest}))
     trainer("run").fit(stop_after=4)
     trainer("run").fit()
     trainer("run").evaluate()  # which compares the probe too
