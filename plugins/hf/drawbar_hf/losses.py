@@ -41,10 +41,10 @@ class NextTokenLoss(ChecksSources):
         self._regroups: bool | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"regroups": self._regroups}
+        return {"regroups": self._regroups, "balances": self._balances}  # a resume's probe precedes the hooks
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._regroups = state["regroups"]
+        self._regroups, self._balances = state["regroups"], state["balances"]
 
     @drawbar.hookimpl
     def on_train_start(self, run: drawbar.Run) -> None:

@@ -131,3 +131,4 @@ def test_no_balancing_is_added_for_a_model_whose_own_loss_has_none(folder_of, co
     folder, config = folder_of("llama4_text"), BALANCED | {"router_aux_loss_coef": coefficient}
     model = drawbar_hf.causal_lm(folder, config=config)
     assert_step_descends(one_step(folder, config), model, own_loss(model, folder, ROWS)[0])
+    assert drawbar.Trainer(**one_step(folder, config, num_train_steps=2)).fit().step == 2  # the probe agrees too
