@@ -11,7 +11,7 @@ from drawbar.cli import launching
     ("variables", "outcome"),
     [
         ({"WORLD_SIZE": "2"}, "started"),
-        ({"WORLD_SIZE": "2", "RANK": "0"}, "unset RANK"),
+        ({"WORLD_SIZE": "2", "RANK": "0", "SLURM_JOB_ID": "7"}, "Unset RANK"),
         ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, "already started 2 ranks"),
         ({"SLURM_STEP_NUM_TASKS": "1", "WORLD_SIZE": "2"}, "started"),
     ],

@@ -79,7 +79,12 @@ def _load(path: Location) -> Any:
     source = path.path if mapped else io.BytesIO(path.read())
     try:
         return torch.load(source, map_location="cpu", weights_only=True, mmap=mapped)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise CheckpointError(
+                f"{path} is damaged or in the format of torch before 1.6, which torch {torch.__version__} no longer "
+                "reads safely. If you trust the file, load it yourself and save its weights again."
+            ) from None
         raise CheckpointError(
             f"{path} is damaged, or holds more than tensors and plain values. Save only the model's state_dict()."
         ) from None

@@ -38,14 +38,16 @@ def launch(nproc: int) -> None:
         return
     from drawbar.comm.single import launched_processes
 
-    by_torchrun, tasks = "TORCHELASTIC_RUN_ID" in os.environ, int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    by_torchrun, by_srun = "TORCHELASTIC_RUN_ID" in os.environ, int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1) > 1
     # A WORLD_SIZE that a script exported has started nothing.
-    running = launched_processes() if by_torchrun or tasks > 1 or os.environ.get("RANK") else 1
-    if running > 1:
-        nodes = os.environ.get("GROUP_WORLD_SIZE" if by_torchrun else "SLURM_STEP_NUM_NODES", "1")
-        if running != nproc or nodes != "1" or not (by_torchrun or tasks > 1):
-            advice = "Drop it." if by_torchrun or tasks > 1 else "Drop it or, if there is none, unset RANK."
-            raise ConfigError(f"is {nproc}, but a launcher has already started {running} ranks. {advice}", "--nproc")
+    if (running := launched_processes() if by_srun or os.environ.get("RANK") else 1) > 1:
+        if "SLURM_JOB_ID" in os.environ and not (by_torchrun or by_srun):
+            raise ConfigError("would start the ranks, but the batch script has exported RANK. Unset RANK.", "--nproc")
+        if (
+            running != nproc
+            or os.environ.get("GROUP_WORLD_SIZE" if by_torchrun else "SLURM_STEP_NUM_NODES", "1") != "1"
+        ):
+            raise ConfigError(f"is {nproc}, but a launcher has already started {running} ranks. Drop it.", "--nproc")
     elif nproc > 1:
         with tempfile.TemporaryDirectory(prefix="drawbar-") as log_dir:
             sys.exit(_run_ranks(nproc, click.get_current_context().meta[ARGUMENTS], log_dir))

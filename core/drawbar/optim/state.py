@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -35,7 +37,8 @@ def load(optimizer: Optimizer, states: Mapping[int, Any], extra: Mapping[str, An
     packed = optimizer.state_dict() | dict(extra)
     if "state" in packed:
         packed["state"] = {**packed["state"], **states}
-    optimizer.load_state_dict(packed)
+    with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False):  # newer releases warn without it
+        optimizer.load_state_dict(packed)
     # torch loads all state in the parameter's type, which would turn an integer count or a narrow moment into it.
     for number, parameter in enumerate(parameters_of(optimizer)):
         loaded = optimizer.state.get(parameter, {})

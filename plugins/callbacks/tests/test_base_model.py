@@ -1,5 +1,6 @@
 import argparse
 import json
+import pickle
 import shutil
 from collections import OrderedDict
 from pathlib import Path
@@ -58,6 +59,12 @@ def base():
 @pytest.mark.parametrize("zipped", [True, False])
 def test_torch_files(name, content, options, expected, zipped):
     torch.save(content, name, _use_new_zipfile_serialization=zipped)
+    try:
+        torch.load(name, weights_only=True)
+    except pickle.UnpicklingError:  # the newest releases read the old format only in a way that may run code
+        with pytest.raises(drawbar.ConfigError, match=r"in the format of torch before 1\.6"):
+            start_of({"path": name} | options)
+        return
     same(start_of({"path": name, "strict": True} | options), expected or BASE | {"0.bias": OTHER["0.bias"]})
 
 

@@ -123,9 +123,20 @@ def test_other_optimizers_resume_under_fsdp(optimizer):
     assert_near(exported("run"), exported("single"))
 
 
+NOISY = """
+import torch
+class Noisy(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad += torch.randn(parameter.shape)
+        super().step()
+"""
+
+
 def test_an_optimizer_that_cannot_step_shards_is_named():
-    config = write_config(optimizer={"use": "torch.optim:Rprop"}, backend="fsdp")
-    assert "Rprop uses an operation that torch lacks for sharded" in on_ranks(2, "run", config, code=2).err
+    Path("noisy.py").write_text(NOISY)
+    config = write_config(optimizer={"use": "noisy:Noisy"}, backend="fsdp")
+    assert "Noisy uses an operation that torch lacks for sharded" in on_ranks(2, "run", config, code=2).err
 
 
 def test_a_warm_start_fills_a_model_built_on_meta():
