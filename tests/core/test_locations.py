@@ -23,6 +23,7 @@ from drawbar.base import storage
 from drawbar.checkpoint import format as checkpoint_format
 from drawbar.checkpoint.staging import packed_buffers
 from drawbar.rundir.eval_log import EvalLog
+from unreadable import deny_listing
 
 SECRET = "s3cr3t%2Bvalue"
 
@@ -127,15 +128,8 @@ def test_the_listing_of_a_subfolder_is_retried_or_named(server, chain):
 def test_an_unreadable_folder_is_named_unless_it_is_hidden_or_skipped(monkeypatch):
     for name in ("a/file", "b/locked/file", ".cache/locked/file", "lost+found/file"):
         drawbar.Location(f"d/{name}").write(b"123")
-    scandir = os.scandir
-
-    def refusing(path):  # permissions would not stop root
-        if Path(path).name in ("locked", "lost+found"):
-            raise PermissionError(13, "Permission denied", path)
-        return scandir(path)
-
     assert drawbar.Location("d").files() == [".cache/locked/file", "a/file", "b/locked/file", "lost+found/file"]
-    monkeypatch.setattr(os, "scandir", refusing)
+    deny_listing(monkeypatch, "locked", "lost+found")
     with pytest.raises(drawbar.StorageError, match="cannot list d/b/locked: Permission denied"):
         drawbar.Location("d").files()
     found = drawbar.Location("d").find(may_skip=lambda folder: folder == "b/locked")

@@ -11,6 +11,7 @@ import torch
 
 import drawbar
 from drawbar_data import Tokens
+from unreadable import deny_listing
 
 TOKENS = np.random.default_rng(0).integers(0, 50_000, 103)
 
@@ -164,18 +165,6 @@ def test_above_the_limit_the_fingerprint_reads_blocks_from_start_to_end(monkeypa
     files = [write(f"{at}.bin", tokens=9 + (np.arange(20_000) == at)) for at in (-1, 10_000, 0, 19_999)]
     unedited, unread, *others = (Tokens(file, 10).fingerprint() for file in files)
     assert unedited == unread not in others
-
-
-def deny_listing(monkeypatch, *names):
-    """Permissions would not stop root."""
-    scandir = os.scandir
-
-    def refusing(path):
-        if Path(path).name in names:
-            raise PermissionError(13, "Permission denied", path)
-        return scandir(path)
-
-    monkeypatch.setattr(os, "scandir", refusing)
 
 
 @pytest.mark.parametrize("path", ["d", "d/**", "d/*/*.bin", "d/**/t.bin"])

@@ -7,7 +7,6 @@ import gzip
 import json
 import lzma
 import math
-import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -21,6 +20,7 @@ from torch.utils.data import default_collate
 
 from drawbar import ConfigError, DataError, StorageError
 from drawbar_tables import TableSource
+from unreadable import deny_listing
 
 DATA = {"id": ["a", "b", "c", "d"], "x10": [0.5, 1.5, 2.5, 3.5], "x2": [1, 2, 3, 4], "y": [0, 1, 1, 0]}
 FORMATS = ["csv", "jsonl", "parquet"]
@@ -324,18 +324,6 @@ def test_long_ids_stored_as_decimals_or_floats_keep_their_digits():
     for misfit in ("0.5", str(2**64 + 1)):
         with pytest.raises(DataError, match=f"row 1, column 'id': .*{misfit}.* does not fit int64"):
             read(save("t.parquet", {"id": [decimal.Decimal(misfit)]}), types={"id": "int64"})
-
-
-def deny_listing(monkeypatch, *names):
-    """Permissions would not stop root."""
-    scandir = os.scandir
-
-    def refusing(path):
-        if Path(path).name in names:
-            raise PermissionError(13, "Permission denied", path)
-        return scandir(path)
-
-    monkeypatch.setattr(os, "scandir", refusing)
 
 
 @pytest.mark.parametrize("path", ["d", "d/*", "d/*/t.csv", "d/**/t.csv", "d/[ab]/*.csv"])

@@ -12,6 +12,7 @@ import webdataset
 
 import drawbar
 from drawbar_webdataset import WebDataset
+from unreadable import deny_listing
 
 NAMES = ["s-000.tar", "s-001.tar", "s-002.tar"]
 
@@ -256,18 +257,6 @@ def test_a_remote_folder_whose_name_looks_like_a_pattern(write_tar, tmp_path):
         content = Path(write_tar("a.tar", {"a.cls": b"%d" % label})).read_bytes()
         drawbar.Location(f"memory://{tmp_path}/{folder}/a.tar").write(content)
     assert [WebDataset(f"memory://{tmp_path}/exp[1]/{name}")[0]["cls"] for name in ("a.tar", "*.tar", "")] == [1] * 3
-
-
-def deny_listing(monkeypatch, *names):
-    """Permissions would not stop root."""
-    scandir = os.scandir
-
-    def refusing(path):
-        if Path(path).name in names:
-            raise PermissionError(13, "Permission denied", path)
-        return scandir(path)
-
-    monkeypatch.setattr(os, "scandir", refusing)
 
 
 @pytest.mark.parametrize("pattern", ["data/**/*.tar", "data/[ab]/*.tar"])
