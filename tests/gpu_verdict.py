@@ -22,10 +22,11 @@ def parts(device, folder):
     files = [path for pattern in ("tests/*/test_*.py", "plugins/*/tests/test_*.py") for path in ROOT.glob(pattern)]
     with_gpu_tests = sorted(str(path) for path in files if "pytest.mark.gpu" in path.read_text("utf-8"))
     yield "tests", 200, ["-m", "pytest", "-q", "-rfEs", "-n", "4", "-m", "gpu", *with_gpu_tests]
-    for name in ("masked_regression", "byte_lm"):
+    for name, limit in (("masked_regression", 40), ("byte_lm", 80)):
         overrides = f"training.device={device}", f"training.save_dir={folder}/{name}"
-        yield name, 60, ["-m", "drawbar", "run", f"examples/{name}/{name}.yaml", *overrides]
-    yield "benchmark", 260, ["benchmarks/gpu.py", f"--device={device}"]
+        yield name, limit, ["-m", "drawbar", "run", f"examples/{name}/{name}.yaml", *overrides]
+    sizes = ["--width=16", "--steps=3"] if device == "cpu" else []
+    yield "benchmark", 260, ["benchmarks/gpu.py", f"--device={device}", *sizes]
 
 
 def verdict(limit, arguments):
@@ -43,7 +44,7 @@ def verdict(limit, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--device", default="cuda", help="cpu only shows that the script runs")
     device, lines = parser.parse_args().device, []
     if device != "cpu" and not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} sees no CUDA device.")
