@@ -43,10 +43,8 @@ def launch(nproc: int) -> None:
     if (running := launched_processes() if by_srun or os.environ.get("RANK") else 1) > 1:
         if "SLURM_JOB_ID" in os.environ and not (by_torchrun or by_srun):
             raise ConfigError("would start the ranks, but the batch script has exported RANK. Unset RANK.", "--nproc")
-        if (
-            running != nproc
-            or os.environ.get("GROUP_WORLD_SIZE" if by_torchrun else "SLURM_STEP_NUM_NODES", "1") != "1"
-        ):
+        nodes = os.environ.get("GROUP_WORLD_SIZE" if by_torchrun else "SLURM_STEP_NUM_NODES", "1")
+        if running != nproc or nodes != "1":
             raise ConfigError(f"is {nproc}, but a launcher has already started {running} ranks. Drop it.", "--nproc")
     elif nproc > 1:
         with tempfile.TemporaryDirectory(prefix="drawbar-") as log_dir:

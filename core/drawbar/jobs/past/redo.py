@@ -75,9 +75,8 @@ def restored_loop(
         )
     else:
         if route.reference:
-            with suppress(
-                CheckpointError, FileNotFoundError
-            ):  # if it is damaged, the logged rows still judge the result
+            # If it is damaged, the logged rows still judge the result.
+            with suppress(CheckpointError, FileNotFoundError):
                 saved = Checkpoint(CheckpointStore(parent).folder(route.reference["step"])).section("optimizer").tree
                 loop.optimizers.split_as_in(saved, saved["parameters"])
         list(resume.warm_start(loop))
